@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: install demo test lint gallery bench
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# The broken twin must fail, which is exit code 1 and no other.
+demo: $(READY)
+	$(BIN)/python examples/demo.py build/demo
+	$(BIN)/silva-audit build/demo/digits.pt
+	$(BIN)/silva-audit build/demo/digits-broken.pt; test $$? -eq 1
+
+test: $(READY)
+	$(BIN)/pytest -q -n 2
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+gallery: $(READY)
+	$(BIN)/python examples/gallery.py
+
+# silva-networks has our core's import name, so it lives in a folder of its own.
+.peers/silva_networks: | $(READY)
+	$(BIN)/pip install --quiet --no-deps --target .peers silva-networks==1.2.2
+
+bench: $(READY) .peers/silva_networks
+	$(BIN)/python -m benchmarks

@@ -1,0 +1,185 @@
+"""The report: everything that an audit found, and all that any format is rendered from."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import ConfigDict, Field, ValidationError
+
+from .errors import AuditError, VerdictError
+from .evidence import Number, Point, Record
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+SCHEMA = 1
+Verdict = Literal["pass", "fail", "inconclusive"]
+Status = Literal["pass", "warn", "fail", "unmeasured", "waived"]
+EXIT_CODES: dict[Verdict, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
+
+SAMPLE_COLUMNS = (
+    "finite",
+    "residual",
+    "damped_radius",
+    "damped_radius_error",
+    "radius",
+    "radius_error",
+    "jacobian_norm",
+    "jacobian_norm_error",
+    "jacobian_norm_per_element",
+    "distance",
+    "observed_rate",
+    "iterations_needed",
+)
+
+
+class Finding(Record):
+    """One rule's judgement of one point, or of the whole model where `point` is `None`.
+
+    `checked` samples were looked at and `affected` tripped the rule; `samples` lists the worst of
+    those by their index in the data. An unmeasured finding makes the verdict inconclusive only if
+    it is `deciding`. `waiver` is the reason given for a waived one.
+    """
+
+    rule: str
+    status: Status
+    point: str | None = None
+    where: str | None = None
+    message: str
+    remedy: str = ""
+    value: Number = None
+    limit: Number = None
+    checked: int | None = None
+    affected: int = 0
+    samples: list[int] = []
+    deciding: bool = False
+    waiver: str | None = None
+
+
+class Citation(Record):
+    """A work that the model or the audit used. `why` says what for."""
+
+    key: str
+    group: Literal["silva", "method", "data", "user"] = "method"
+    why: str = ""
+    text: str = ""
+    bibtex: str = ""
+
+
+class Source(Record):
+    """A model or data set: its name (never a folder), and the digest of its file if it has one."""
+
+    name: str
+    sha256: str | None = None
+    note: str | None = None
+
+
+class Data(Source):
+    """The inputs that were audited. `citation` is the key of a bundled set's reference."""
+
+    source: str | None = None
+    licence: str | None = None
+    split: str | None = None
+    citation: str | None = None
+    synthetic: bool = False
+    samples: int = 0
+
+
+class Provenance(Record):
+    """What it takes to get the same report again."""
+
+    model: Source
+    data: Data
+    seed: int = 0
+    dtype: str = "float32"
+    device: str = "cpu"
+    versions: dict[str, str] = {}
+    command: str | None = None
+    created: str = ""
+    seconds: float = 0.0
+
+
+class Report(Record):
+    """The result of an audit. `settings` holds `Settings` as a table, with hyphenated keys."""
+
+    model_config = ConfigDict(populate_by_name=True, serialize_by_alias=True)
+
+    schema_version: Literal[1] = Field(default=1, alias="schema")
+    verdict: Verdict
+    provenance: Provenance
+    settings: dict[str, Any] = {}
+    points: list[Point]
+    findings: list[Finding]
+    citations: list[Citation] = []
+
+    @property
+    def samples(self) -> pd.DataFrame:
+        """A row for each point and sample."""
+        import pandas as pd
+
+        tables = [
+            pd.DataFrame(
+                {"point": point.name, "sample": range(len(point.residual))}
+                | {
+                    name: pd.Series(getattr(point, name), dtype=bool if name == "finite" else float)
+                    for name in SAMPLE_COLUMNS
+                }
+            )
+            for point in self.points
+        ]
+        empty = pd.DataFrame(columns=["point", "sample", *SAMPLE_COLUMNS])
+        return pd.concat(tables, ignore_index=True) if tables else empty
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as strict JSON data."""
+        return self.model_dump(mode="json")
+
+    def save(self, path: str | Path) -> None:
+        """Write the format that the suffix names: .html, .json, .md, .tex (with .bib) or .xml."""
+        from .render import save
+
+        save(self, Path(path))
+
+    @classmethod
+    def load(cls, path: str | Path) -> Report:
+        """Read a report that was saved as JSON."""
+        try:
+            data = json.loads(Path(path).read_bytes())
+        except OSError as error:
+            raise AuditError(f"cannot read {path}: {error.strerror}") from None
+        except (ValueError, RecursionError) as error:
+            raise AuditError(f"{path} is not a report's JSON: {error}") from None
+        if not isinstance(data, dict) or "schema" not in data:
+            raise AuditError(f'{path} is not a silva-audit report: it has no "schema"')
+        if data["schema"] != SCHEMA:
+            raise AuditError(
+                f"{path} has schema {data['schema']!r} and this release reads {SCHEMA}; "
+                "upgrade silva-audit"
+            )
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"]))
+            raise AuditError(f"{path} is not a valid report: {where}: {first['msg']}") from None
+
+    def raise_for_verdict(self) -> None:
+        """Raise `VerdictError`, an `AssertionError`, unless the verdict is "pass"."""
+        __tracebackhide__ = True
+        if self.verdict != "pass":
+            raise VerdictError(str(self))
+
+    def __str__(self) -> str:
+        from .render import plain_text
+
+        return plain_text(self)
+
+    def __repr__(self) -> str:
+        return f"<Report {self.verdict}: {self.provenance.model.name}, {len(self.points)} point(s)>"
+
+    def _repr_html_(self) -> str:
+        from .render import notebook_html
+
+        return notebook_html(self)

@@ -1,0 +1,176 @@
+"""One typed settings object for the API, the flags and `[tool.silva-audit]`.
+
+No setting is a path, so a settings file cannot make an audit read or write elsewhere.
+"""
+
+import difflib
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
+
+from .errors import AuditError
+
+MIB = 2**20
+_LARGEST_FILE = 4 * MIB
+
+
+def _suggest(word: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(word.lower().replace("_", "-"), known, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+
+
+def rule_name(name: str) -> str:
+    """The registered spelling of a rule's name, or a `ValueError` that suggests one."""
+    from .rules import RULES
+
+    spelt = name.strip().lower().replace("_", "-")
+    if spelt not in RULES:
+        raise ValueError(f"unknown rule {name!r}; {_suggest(name, list(RULES))}")
+    return spelt
+
+
+RuleName = Annotated[str, AfterValidator(rule_name)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
+Count = Annotated[int, Field(ge=1, strict=True)]
+Share = Annotated[float, Field(ge=0, lt=1, strict=True)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        alias_generator=lambda name: name.replace("_", "-"),
+        populate_by_name=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, table: Any) -> Any:
+        known = [name.replace("_", "-") for name in cls.model_fields]
+        for key in table if isinstance(table, dict) else ():
+            if key.replace("_", "-") not in known:
+                raise ValueError(f"unknown key {key!r}; {_suggest(key, known)}")
+        return table
+
+
+class Waiver(_Table):
+    """Accepts what a rule found, for the whole model or for one point or module."""
+
+    rule: RuleName
+    reason: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+    point: str | None = None
+    where: str | None = None
+
+
+class Dataset(_Table):
+    """What the report says about the data. Bundled sets fill in their own."""
+
+    name: str | None = None
+    source: str | None = None
+    licence: str | None = None
+    split: str | None = None
+
+
+class Limits(_Table):
+    """Input past one of these is refused before it is unpacked or run."""
+
+    unpacked_mib: Count = 16_384
+    tensor_elements: Count = 2**32
+    nesting: Count = 200
+    iterations: Count = 100_000
+
+
+class PointSettings(_Table):
+    """What one point may set for itself."""
+
+    max_residual: Positive | None = None
+    max_radius: Positive | None = None
+    allowed_share: Share | None = None
+    select: tuple[RuleName, ...] | None = None
+    ignore: tuple[RuleName, ...] | None = None
+
+
+class Settings(_Table):
+    """Thresholds, rule selection and the cost of an audit; `docs/settings.md` explains each."""
+
+    max_residual: Positive = 1e-3
+    max_radius: Positive = 1.0
+    allowed_share: Share = 0.0
+    strict: bool = False
+    select: Annotated[tuple[RuleName, ...], Field(min_length=1)] | None = None
+    ignore: tuple[RuleName, ...] = ()
+    waive: tuple[Waiver, ...] = ()
+    points: dict[str, PointSettings] = {}
+    effort: Literal["quick", "default", "thorough"] = "default"
+    subset: Count = 64
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    batch_size: Count | None = None
+    device: str | None = None
+    memory_mib: Count = 512
+    timeout: Positive | None = None
+    limits: Limits = Limits()
+    dataset: Dataset = Dataset()
+    bibtex: str = ""
+
+    @classmethod
+    def read(cls, path: str | Path) -> Self:
+        """The `[tool.silva-audit]` table of a TOML file, which must have one."""
+        table = _table_of(Path(path))
+        if table is None:
+            raise AuditError(f"{path} has no [tool.silva-audit] table")
+        return cls._checked(table, str(path))
+
+    @classmethod
+    def find(cls) -> Self:
+        """The table of the nearest `pyproject.toml` at or above the working folder."""
+        for folder in (Path.cwd(), *Path.cwd().parents):
+            if (path := folder / "pyproject.toml").is_file():
+                return cls._checked(_table_of(path) or {}, str(path))
+        return cls()
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy; a change to `None` is no change."""
+        given = {key: value for key, value in changes.items() if value is not None}
+        return self._checked(self.model_dump() | given, "settings")
+
+    def at(self, point: str | None) -> Self:
+        """The settings that hold at one point."""
+        own = self.points.get(point or "")
+        return self.model_copy(update=own.model_dump(exclude_none=True)) if own else self
+
+    @classmethod
+    def _checked(cls, table: Any, origin: str) -> Self:
+        try:
+            return cls.model_validate(table)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(str(step).replace("_", "-") for step in first["loc"])
+            cause = first["msg"].removeprefix("Value error, ")
+            raise AuditError(": ".join(filter(None, (origin, where, cause)))) from None
+
+
+def _table_of(path: Path) -> Any:
+    try:
+        if path.stat().st_size > _LARGEST_FILE:
+            raise AuditError(f"{path} is over {_LARGEST_FILE // MIB} MiB, too large for settings")
+        tools = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool")
+    except OSError as error:
+        raise AuditError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise AuditError(f"{path} is not valid UTF-8 TOML: {error}") from None
+    if not isinstance(tools, dict):
+        return None
+    for name in tools:
+        if name != "silva-audit" and name.lower().replace("_", "-") == "silva-audit":
+            raise AuditError(f"{path}: [tool.{name}] must be spelt [tool.silva-audit]")
+    return tools.get("silva-audit")

@@ -1,0 +1,153 @@
+"""How a state splits into independent samples."""
+
+import math
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+
+def row_norms(rows: Tensor) -> Tensor:
+    """2-norms along the last axis, in float64 so that scales of 1e-20 and 1e20 survive."""
+    return torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float64)
+
+
+class Samples(ABC):
+    """A two-way map between a state and a (count, width) matrix with a row for each sample."""
+
+    shape: torch.Size
+    count: int
+    width: int
+
+    @abstractmethod
+    def split(self, state: Tensor) -> Tensor:
+        """The state as (count, width); samples smaller than `width` end in zeros."""
+
+    @abstractmethod
+    def join(self, rows: Tensor) -> Tensor:
+        """The inverse of `split`."""
+
+    @abstractmethod
+    def spread(self, values: Tensor) -> Tensor:
+        """One value a sample, shaped to broadcast against the state."""
+
+    @property
+    @abstractmethod
+    def sizes(self) -> Tensor:
+        """The number of elements in each sample, on the CPU."""
+
+    def norms(self, state: Tensor) -> Tensor:
+        """Each sample's 2-norm, (count,) in float64."""
+        return row_norms(self.split(state))
+
+    @property
+    def lopsided(self) -> bool:
+        """Whether `split` would be mostly padding, as for one huge graph among small ones."""
+        return self.count * self.width > 4 * self.shape.numel() + 2**20
+
+    def take(self, index: Tensor) -> "Samples":
+        """Some of the samples. `join` fills the others with zeros."""
+        return Chosen(self, index)
+
+
+class Leading(Samples):
+    """The first `batch_dims` axes index the samples; with none, the state is one sample."""
+
+    def __init__(self, shape: torch.Size, batch_dims: int) -> None:
+        if not 0 <= batch_dims <= len(shape):
+            raise ValueError(f"batch_dims={batch_dims} does not fit a state of {tuple(shape)}")
+        self.shape, self.batch_dims = shape, batch_dims
+        self.count, self.width = math.prod(shape[:batch_dims]), math.prod(shape[batch_dims:])
+        self._is_matrix = batch_dims == 1 and len(shape) == 2
+
+    def split(self, state: Tensor) -> Tensor:
+        return state if self._is_matrix else state.reshape(self.count, self.width)
+
+    def join(self, rows: Tensor) -> Tensor:
+        return rows if self._is_matrix else rows.reshape(self.shape)
+
+    def spread(self, values: Tensor) -> Tensor:
+        trailing = (1,) * (len(self.shape) - self.batch_dims)
+        return values.reshape((*self.shape[: self.batch_dims], *trailing))
+
+    @property
+    def sizes(self) -> Tensor:
+        return torch.full((self.count,), self.width)
+
+
+class Grouped(Samples):
+    """Slices along `axis` that share an id form a sample, as the nodes of one graph do.
+
+    Samples are in ascending order of id. Ids need not be sorted or consecutive.
+    """
+
+    def __init__(self, shape: torch.Size, ids: Tensor, axis: int = 0) -> None:
+        _, self.ids, self._lengths = ids.unique(return_inverse=True, return_counts=True)
+        self.shape, self.axis, self.count = shape, axis, len(self._lengths)
+        self._slice = shape[:axis] + shape[axis + 1 :]
+        self._longest = int(self._lengths.max()) if self.count else 0
+        self.width = self._longest * math.prod(self._slice)
+
+    @cached_property
+    def _positions(self) -> Tensor:
+        order = self.ids.argsort(stable=True)
+        starts = self._lengths.cumsum(0) - self._lengths
+        ranks = torch.arange(len(order), device=order.device) - starts[self.ids[order]]
+        return torch.empty_like(order).index_copy_(0, order, ranks)
+
+    @cached_property
+    def _slots(self) -> Tensor:
+        return self.ids * self._longest + self._positions
+
+    def split(self, state: Tensor) -> Tensor:
+        padded = state.new_zeros(self.count * self._longest, *self._slice)
+        padded.index_copy_(0, self._slots, state.movedim(self.axis, 0))
+        return padded.view(self.count, self.width)
+
+    def join(self, rows: Tensor) -> Tensor:
+        slices = rows.reshape(self.count * self._longest, *self._slice)
+        return slices.index_select(0, self._slots).movedim(0, self.axis).contiguous()
+
+    def spread(self, values: Tensor) -> Tensor:
+        return values[self.ids].view([-1 if a == self.axis else 1 for a in range(len(self.shape))])
+
+    @property
+    def sizes(self) -> Tensor:
+        return self._lengths.cpu() * math.prod(self._slice)
+
+    def norms(self, state: Tensor) -> Tensor:
+        squares = row_norms(state.movedim(self.axis, 0).reshape(len(self.ids), -1)).square()
+        return squares.new_zeros(self.count).index_add_(0, self.ids, squares).sqrt()
+
+
+class Chosen(Samples):
+    """Some samples of another layout, padded only to the largest of them."""
+
+    def __init__(self, whole: Samples, index: Tensor) -> None:
+        self._whole, self._index = whole, index
+        self.shape, self.count = whole.shape, len(index)
+        self.width = int(self.sizes.max())
+        rank = torch.full((whole.count,), -1, device=index.device)
+        rank[index] = torch.arange(self.count, device=index.device)
+        owners = whole.spread(rank).expand(self.shape).flatten()
+        elements = (owners >= 0).nonzero().flatten()
+        self._elements = elements[owners[elements].argsort(stable=True)]
+        sizes = self.sizes.to(index.device)
+        self._filled = torch.arange(self.width, device=index.device) < sizes[:, None]
+
+    def split(self, state: Tensor) -> Tensor:
+        rows = state.new_zeros(self.count, self.width)
+        return rows.masked_scatter_(self._filled, state.flatten()[self._elements])
+
+    def join(self, rows: Tensor) -> Tensor:
+        state = rows.new_zeros(self.shape.numel())
+        return state.index_copy_(0, self._elements, rows[self._filled]).view(self.shape)
+
+    def spread(self, values: Tensor) -> Tensor:
+        every = values.new_zeros(self._whole.count).index_copy_(0, self._index, values)
+        return self._whole.spread(every)
+
+    @property
+    def sizes(self) -> Tensor:
+        return self._whole.sizes[self._index.cpu()]
