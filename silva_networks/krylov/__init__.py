@@ -1,0 +1,7 @@
+"""One batched Arnoldi factorisation, under both GMRES and the eigensolver."""
+
+from .extents import MEMORY, Extents, extents
+from .gauge import Gauge
+from .linear import LinearSolveResult, gmres, resolvent
+
+__all__ = ["MEMORY", "Extents", "Gauge", "LinearSolveResult", "extents", "gmres", "resolvent"]

@@ -1,0 +1,22 @@
+"""Fixed-point solvers: one loop, three update rules, and the gradients through them."""
+
+from ..krylov import LinearSolveResult, gmres
+from .config import SolverConfig
+from .problem import Problem, anderson, broyden, fixed_point, observing, picard, solve
+from .result import ConvergenceWarning, SolverResult, Status
+
+__all__ = [
+    "ConvergenceWarning",
+    "LinearSolveResult",
+    "Problem",
+    "SolverConfig",
+    "SolverResult",
+    "Status",
+    "anderson",
+    "broyden",
+    "fixed_point",
+    "gmres",
+    "observing",
+    "picard",
+    "solve",
+]

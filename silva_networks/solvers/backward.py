@@ -1,0 +1,145 @@
+"""Gradients through a fixed point, without going back through the iterations.
+
+At z = f(z), the gradient g of the state reaches whatever f uses as u = (I - J^T)^-1 g. The modes
+differ in how they approximate u.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..krylov import resolvent
+from ..samples import Leading, Samples
+from .config import SolverConfig
+from .iterate import Map, iterate
+from .result import ConvergenceWarning, SolverResult
+from .stopping import whole_norm
+from .updates.broyden import InverseEstimate
+
+_NOTICEABLE = 1e-3
+
+
+def graph_nodes(*tensors: Tensor) -> Iterator[Any]:
+    """Every autograd node that these tensors depend on. A leaf's node has a `variable`."""
+    pending = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+    seen = set(pending)
+    while pending:
+        yield (node := pending.pop())
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                pending.append(parent)
+
+
+def attach_adjoint(f: Map, result: SolverResult, config: SolverConfig, samples: Samples) -> Tensor:
+    """`result.z`, with a backward pass that solves for u and sends it through one call of f."""
+    leaf = result.z.detach().clone().requires_grad_()
+    fz = f(leaf.clone())
+    leaves = (getattr(node, "variable", leaf) for node in graph_nodes(fz))
+    if not fz.requires_grad or (not fz.is_leaf and all(found is leaf for found in leaves)):
+        return result.z.detach()
+    inverse, info = result.inverse_estimate, result.info
+
+    def adjoint(vjp: Map, g: Tensor) -> Tensor:
+        if config.backward_mode == "neumann":
+            return _neumann(vjp, g, config)
+        if config.backward_mode == "shine":
+            return _shine(vjp, g, inverse, config.shine_refine_steps)
+        return _solve_adjoint(vjp, g, config, samples, info)
+
+    attached: Tensor = _Adjoint.apply(fz, [leaf], adjoint)
+    return attached
+
+
+class _Adjoint(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, fz: Tensor, state: list[Tensor], adjoint: Callable[[Map, Tensor], Tensor]
+    ) -> Tensor:
+        ctx.save_for_backward(fz)
+        ctx.leaf, ctx.adjoint = state[0], adjoint
+        return state[0].detach().clone()
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None, None]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "an implicit gradient cannot be differentiated again (create_graph=True); "
+                "use solver='picard' with backward_mode='unrolled'"
+            )
+        (fz,) = ctx.saved_tensors
+
+        def vjp(u: Tensor) -> Tensor:
+            return torch.autograd.grad(fz, ctx.leaf, u, retain_graph=True, materialize_grads=True)[
+                0
+            ]
+
+        return ctx.adjoint(vjp, g), None, None
+
+
+def _solve_adjoint(
+    vjp: Map, g: Tensor, config: SolverConfig, samples: Samples, info: dict[str, Any]
+) -> Tensor:
+    budget = config.backward_max_iter
+    if budget == SolverConfig.backward_max_iter:
+        # The adjoint system is as hard as the forward one, so the default budget follows it.
+        budget = max(budget, 2 * config.max_iter)
+    size = whole_norm(g.float() if g.dtype.itemsize < 4 else g)
+    # An absolute tolerance alone would make the gradient depend on the scale of the loss.
+    absolute = config.backward_stop_mode == "absolute"
+    rtol = config.backward_tol / max(1.0, size) if absolute else config.backward_tol
+    if config.backward_solver == "gmres":
+        whole = Leading(g.shape, 0)
+        solved = resolvent(vjp, g, whole if samples.lopsided else samples, rtol, budget)
+        if solved.entangled:
+            solved = resolvent(vjp, g, whole, rtol, budget)
+        u, converged, residual = solved.x, solved.converged, solved.residual
+    else:
+        linear = replace(
+            config,
+            solver=config.backward_solver,
+            backward_mode="implicit",
+            max_iter=budget,
+            tol=rtol or config.backward_tol,
+            stop_mode="relative",
+            indexing=(),
+        )
+        result = iterate(lambda u: g + vjp(u), g, linear, samples)
+        u, converged, residual = result.z, result.converged, result.residual
+    info["backward_converged"] = converged
+    if not converged and residual > _NOTICEABLE * size:
+        warnings.warn(
+            "The implicit backward solve did not converge, so the gradient is inexact. "
+            "Raise backward_max_iter, or make the transition more contractive.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    return u
+
+
+def _neumann(vjp: Map, g: Tensor, config: SolverConfig) -> Tensor:
+    """u = alpha sum_n (J_T^T)^n g, over `neumann_terms` terms."""
+    total = term = g
+    for _ in range(config.neumann_terms - 1):
+        term = torch.lerp(term, vjp(term), config.alpha)
+        total = total + term
+    return config.alpha * total
+
+
+def _shine(vjp: Map, g: Tensor, inverse: InverseEstimate | None, refinements: int) -> Tensor:
+    """u = H^T g with Broyden's H, then u += H^T (g + J^T u - u) for each refinement."""
+
+    def precondition(x: Tensor) -> Tensor:
+        if inverse is None:
+            return x
+        rows = inverse.samples.split(x).to(inverse.u.dtype)[:, None]
+        return inverse.samples.join(inverse.transposed_times(rows)[:, 0]).to(x.dtype)
+
+    u = precondition(g)
+    for _ in range(refinements):
+        u = u + precondition(g + vjp(u) - u)
+    return u

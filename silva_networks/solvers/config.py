@@ -1,0 +1,89 @@
+"""The settings of a solve."""
+
+import math
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+
+from .updates import UPDATES
+
+BACKWARD_MODES = ("unrolled", "implicit", "phantom", "neumann", "jfb", "shine")
+_STOP_MODES = ("absolute", "relative")
+_LEAST = {
+    "max_iter": 1,
+    "history": 1,
+    "anderson_batch_dims": 0,
+    "backward_max_iter": 1,
+    "phantom_steps": 1,
+    "neumann_terms": 1,
+    "shine_refine_steps": 0,
+}
+_POSITIVE = ("tol", "relative_eps", "backward_tol", "backward_relative_eps", "phantom_tau")
+
+
+@dataclass(frozen=True)
+class SolverConfig:
+    """How z = f(z) is solved and differentiated; `docs/solvers.md` explains each field."""
+
+    solver: str = "picard"
+    max_iter: int = 50
+    tol: float = 1e-6
+    alpha: float = 1.0
+    history: int = 5
+    ridge: float = 1e-4
+    beta: float = 1.0
+    stop_mode: str = "absolute"
+    relative_eps: float = 1e-8
+    anderson_batch_dims: int = 0
+    track_residuals: bool = True
+    reengage: bool = True
+    backward_mode: str = "unrolled"
+    backward_solver: str = "gmres"
+    backward_max_iter: int = 50
+    backward_tol: float = 1e-6
+    backward_stop_mode: str = "absolute"
+    backward_relative_eps: float = 1e-8
+    phantom_steps: int = 1
+    phantom_tau: float = 1.0
+    neumann_terms: int = 5
+    shine_refine_steps: int = 0
+    indexing: tuple[int, ...] = ()
+    return_best: bool = False
+
+    def __post_init__(self) -> None:
+        choices = {
+            "solver": tuple(UPDATES),
+            "stop_mode": _STOP_MODES,
+            "backward_mode": BACKWARD_MODES,
+            "backward_solver": ("gmres", *UPDATES),
+            "backward_stop_mode": _STOP_MODES,
+        }
+        for name, allowed in choices.items():
+            self._require(name, getattr(self, name) in allowed, f"one of {', '.join(allowed)}")
+        for name, least in _LEAST.items():
+            value = getattr(self, name)
+            fits = isinstance(value, Integral) and int(value) >= least
+            self._require(name, fits, f"a whole number, {least} or more")
+        for name in _POSITIVE:
+            self._require(name, 0 < self._number(name) < math.inf, "positive and finite")
+        self._require("alpha", 0 < self._number("alpha") <= 1, "above 0 and at most 1")
+        self._require("beta", 0 <= self._number("beta") <= 1, "from 0 to 1")
+        self._require("ridge", 0 <= self._number("ridge") < math.inf, "finite and not negative")
+        steps = list(self.indexing)
+        distinct = len(set(steps)) == len(steps) and all(1 <= k <= self.max_iter for k in steps)
+        self._require("indexing", distinct, "distinct iteration numbers from 1 to max_iter")
+        if self.backward_mode == "shine":
+            self._require("solver", self.solver == "broyden", "broyden for backward_mode='shine'")
+
+    def __repr__(self) -> str:
+        """A line to paste, with only the fields that differ from their defaults."""
+        changed = [f for f in fields(self) if getattr(self, f.name) != f.default]
+        listed = ", ".join(f"{f.name}={getattr(self, f.name)!r}" for f in changed)
+        return f"SolverConfig({listed})"
+
+    def _number(self, name: str) -> float:
+        value = getattr(self, name)
+        return float(value) if isinstance(value, Real) else math.nan
+
+    def _require(self, name: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise ValueError(f"{name} must be {wanted}, not {getattr(self, name)!r}")

@@ -1,0 +1,129 @@
+"""The one iteration loop, shared by every update rule."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..samples import Samples
+from .config import SolverConfig
+from .result import SolverResult, Status
+from .stopping import Progress
+from .updates import UPDATES
+
+Map = Callable[[Tensor], Tensor]
+
+
+def iterate(
+    f: Map,
+    z0: Tensor,
+    config: SolverConfig,
+    samples: Samples,
+    finish: Callable[[Tensor, bool], Tensor] | None = None,
+) -> SolverResult:
+    """Run `config.solver` from z0. `finish(z, out_of_budget)` may move the state a last time."""
+    update = UPDATES[config.solver](config, samples, z0.dtype)
+    transition = _Checked(f)
+    progress = Progress(transition, z0.detach(), config, samples)
+    best = _Best(samples) if config.return_best else None
+    # Half-precision steps would round away, so the iterate itself is kept in float32.
+    narrow = z0.dtype.itemsize < 4
+    z, wide = z0, z0.float() if narrow else z0
+    states: list[Tensor] = []
+    status: Status | None = None
+    for iteration in range(1, config.max_iter + 1):
+        fz = transition(z)
+        if narrow:
+            fz = fz.float()
+        value, residual = _residual(fz, z)
+        status = progress.observe(value, residual)
+        if best:
+            best.offer(z, residual)
+        if status is not None:
+            break
+        following = update.step(wide, fz, value - wide.detach() if narrow else residual)
+        if progress.settled is not None and not update.differentiable:
+            # Extrapolating from rounding noise would unsettle the samples that are done.
+            following = torch.where(samples.spread(progress.settled), wide, following)
+        wide = following
+        z = wide.to(z0.dtype) if narrow else wide
+        if iteration in config.indexing:
+            states.append(z)
+    iterations, reached = len(progress.residuals), z
+    if best and status is None:
+        z = best.z
+    if finish:
+        z = finish(z, status is None)
+    if status is None or (z is not reached and status is not Status.DIVERGED):
+        with torch.no_grad():
+            status = progress.observe(*_residual(transition(z).to(wide.dtype), z), last=True)
+    assert status is not None
+    converged = status in (Status.CONVERGED, Status.STALLED)
+    termination = "nonfinite_transition" if status is Status.NON_FINITE else status.value
+    return SolverResult(
+        z=z,
+        residuals=progress.residuals[:iterations] if config.track_residuals else [],
+        iterations=iterations,
+        converged=converged,
+        solver=config.solver,
+        info={
+            "termination": "converged" if converged else termination,
+            "first_residual": progress.residuals[0],
+            "best_residual": progress.best,
+        },
+        states=states + [z] * (len(config.indexing) - len(states)),
+        inverse_estimate=getattr(update, "inverse", None),
+        status=status,
+        residual=progress.residuals[-1],
+    )
+
+
+def _residual(fz: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+    """f(z) and f(z) - z, outside the autograd graph."""
+    if fz.requires_grad or z.requires_grad:
+        fz, z = fz.detach(), z.detach()
+    return fz, fz - z
+
+
+class _Checked:
+    """f, held to the state's shape, dtype and device, and kept from overwriting an iterate."""
+
+    def __init__(self, f: Map) -> None:
+        self._f = f
+        self._overwrites: bool | None = None
+
+    def __call__(self, z: Tensor) -> Tensor:
+        given = z if self._overwrites is False else z.clone()
+        fz = self._f(given)
+        if not isinstance(fz, Tensor):
+            raise TypeError(f"f must return a tensor, not {type(fz).__name__}")
+        if fz.shape != z.shape or fz.dtype != z.dtype or fz.device != z.device:
+            raise ValueError(
+                f"f must keep the state's shape, dtype and device: it took {_layout(z)} "
+                f"and returned {_layout(fz)}"
+            )
+        if self._overwrites is None:
+            self._overwrites = given.is_inference() or given._version > 0
+        return fz
+
+
+def _layout(z: Tensor) -> str:
+    return f"{tuple(z.shape)} {z.dtype} on {z.device}"
+
+
+class _Best:
+    """Each sample's iterate of smallest residual so far."""
+
+    z: Tensor
+
+    def __init__(self, samples: Samples) -> None:
+        self._samples = samples
+        self._norms: Tensor | None = None
+
+    def offer(self, z: Tensor, residual: Tensor) -> None:
+        norms = self._samples.norms(residual)
+        if self._norms is not None:
+            better = norms < self._norms
+            z = torch.where(self._samples.spread(better), z, self.z)
+            norms = torch.where(better, norms, self._norms)
+        self.z, self._norms = z, norms

@@ -1,0 +1,63 @@
+"""Anderson acceleration, one least-squares problem a sample."""
+
+import torch
+from torch import Tensor
+
+from .base import Update, algebra_dtype
+from .picard import damped_step
+
+
+class Anderson(Update):
+    """z <- g - dG c, where c minimises |r - dR c| and g = z + alpha beta r.
+
+    dR and dG hold the last `history - 1` differences of r = f(z) - z and of g, in ring buffers of
+    shape (samples, depth, width). The ridge is relative to each difference's own size, so it does
+    not swamp small residuals.
+    """
+
+    _steps = 0
+
+    def step(self, z: Tensor, fz: Tensor, residual: Tensor) -> Tensor:
+        config, split = self.config, self.samples.split
+        depth = config.history - 1
+        if depth == 0:
+            return damped_step(z, fz, config.alpha)
+        r, g = split(residual), split(damped_step(z, fz, config.alpha * config.beta))
+        if self._steps == 0:
+            self._start(r, depth)
+            following = damped_step(z, fz, config.alpha)
+        else:
+            slot = (self._steps - 1) % depth
+            torch.sub(r, self._r, out=self._dr_slots[slot])
+            torch.sub(g, self._g, out=self._dg_slots[slot])
+            if self._steps % 8 == 1:
+                self._refresh_noise(g)
+            following = self.samples.join(self._mix(r, g))
+        self._r, self._g = r, g
+        self._steps += 1
+        return following
+
+    def _start(self, r: Tensor, depth: int) -> None:
+        count, width = r.shape
+        dtype = algebra_dtype(r)
+        # The residual rides in a last row, so one product gives the Gram matrix and its right side.
+        self._dr = r.new_zeros(count, depth + 1, width, dtype=dtype)
+        self._dg = r.new_zeros(count, depth, width, dtype=dtype)
+        self._dr_slots, self._dg_slots = self._dr.unbind(1), self._dg.unbind(1)
+        self._products = self._dr.new_empty(count, depth + 1, depth + 1)
+        self._gram, self._right = self._products[:, :-1, :-1], self._products[:, -1, :-1]
+        self._diagonal = self._gram.diagonal(dim1=1, dim2=2)
+        self._inflation = 1 + max(self.config.ridge, 16 * torch.finfo(dtype).eps)
+
+    def _refresh_noise(self, g: Tensor) -> None:
+        """Differences as small as rounding carry no information, so they get no weight."""
+        size = torch.linalg.vector_norm(g, dim=1, keepdim=True, dtype=self._dr.dtype)
+        self._noise = (size * (self.eps / 2)).square_().add_(torch.finfo(size.dtype).tiny * 1e4)
+
+    def _mix(self, r: Tensor, g: Tensor) -> Tensor:
+        self._dr_slots[-1].copy_(r)
+        torch.bmm(self._dr, self._dr.mT, out=self._products)
+        torch.add(self._noise, self._diagonal, alpha=self._inflation, out=self._diagonal)
+        weights = torch.linalg.solve_ex(self._gram, self._right)[0].nan_to_num_(0, 0, 0)
+        correction = torch.bmm(weights.unsqueeze(1), self._dg).squeeze(1)
+        return torch.sub(g, correction, out=correction).to(g.dtype)

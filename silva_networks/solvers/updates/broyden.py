@@ -1,0 +1,67 @@
+"""Broyden's method with limited memory, one secant model a sample."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.linalg import vecdot
+
+from ...samples import Samples
+from .base import Update, algebra_dtype
+
+
+@dataclass
+class InverseEstimate:
+    """H = alpha I + sum_i u_i v_i^T, which tends to (I - J)^-1. u, v: (samples, rank, width)."""
+
+    alpha: float
+    u: Tensor
+    v: Tensor
+    samples: Samples
+
+    def times(self, rows: Tensor) -> Tensor:
+        """H x for each x in `rows`, (samples, k, width)."""
+        return torch.baddbmm(rows, rows @ self.v.mT, self.u, beta=self.alpha)
+
+    def transposed_times(self, rows: Tensor) -> Tensor:
+        """H^T x for each x in `rows`, (samples, k, width)."""
+        return torch.baddbmm(rows, rows @ self.u.mT, self.v, beta=self.alpha)
+
+
+class Broyden(Update):
+    """z <- z + H r. After a step s that lowered r by y, H += (s - H y)(H^T s)^T / (s^T H y).
+
+    H restarts from alpha I when it holds `history` updates.
+    """
+
+    inverse: InverseEstimate | None = None
+    _updates = 0
+
+    def step(self, z: Tensor, fz: Tensor, residual: Tensor) -> Tensor:
+        rows, r = self.samples.split(z), self.samples.split(residual)
+        if self.inverse is None:
+            shape = (2, len(r), self.config.history, r.shape[1])
+            u, v = r.new_zeros(shape, dtype=algebra_dtype(r))
+            self.inverse = InverseEstimate(self.config.alpha, u, v, self.samples)
+            step = self.config.alpha * r
+        else:
+            step = self._secant_step(self.inverse, rows, r).to(r.dtype)
+        self._z, self._r = rows, r
+        return self.samples.join(rows + step)
+
+    def _secant_step(self, inverse: InverseEstimate, z: Tensor, r: Tensor) -> Tensor:
+        slot = self._updates % self.config.history
+        if slot == 0:
+            inverse.u.zero_()
+        self._updates += 1
+        s, r = (z - self._z).to(inverse.u.dtype), r.to(inverse.u.dtype)
+        hy, hr = inverse.times(torch.stack((self._r - r, r), dim=1)).unbind(1)
+        curvature = vecdot(s, hy).unsqueeze(1)
+        # A curvature near zero, or below rounding, would throw the sample far away: fade it out.
+        s_norm, hy_norm, z_norm = (x.norm(dim=1, keepdim=True) for x in (s, hy, z.to(s.dtype)))
+        doubt = s_norm * (0.02 * hy_norm + self.eps / 2 * z_norm)
+        gain = (curvature + doubt * (doubt / curvature)).reciprocal_().nan_to_num_(0, 0, 0)
+        u = torch.sub(s, hy, out=inverse.u[:, slot])
+        inverse.v[:, slot] = 0
+        v = torch.mul(inverse.transposed_times(s[:, None])[:, 0], gain, out=inverse.v[:, slot])
+        return torch.addcmul(hr, u, vecdot(v, r).unsqueeze(1))
