@@ -1,0 +1,43 @@
+"""Terms that are one matrix applied to each row."""
+
+import torch
+from torch import Tensor, nn
+
+
+class StimulusEncoder(nn.Module):
+    """S(x) = norm(linear(x))."""
+
+    def __init__(self, in_dim: int, hidden_dim: int, normalize: bool = False) -> None:
+        super().__init__()
+        self.linear = nn.Linear(in_dim, hidden_dim)
+        self.norm = nn.LayerNorm(hidden_dim) if normalize else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        stimulus: Tensor = self.norm(self.linear(x))
+        return stimulus
+
+
+class SelfInteraction(nn.Module):
+    """H(y) = proj(y)."""
+
+    def __init__(self, dim: int, bias: bool = False) -> None:
+        super().__init__()
+        self.proj = nn.Linear(dim, dim, bias=bias)
+
+    def forward(self, z: Tensor) -> Tensor:
+        projected: Tensor = self.proj(z)
+        return projected
+
+
+class StaticChannelGlobal(nn.Module):
+    """M y for each row y if `orientation` is "left", and y M if it is "right"."""
+
+    def __init__(self, dim: int, orientation: str = "left") -> None:
+        super().__init__()
+        if orientation not in ("left", "right"):
+            raise ValueError(f"orientation must be 'left' or 'right', not {orientation!r}")
+        self.matrix = nn.Parameter(torch.empty(dim, dim).uniform_(-0.1, 0.1))
+        self.orientation = orientation
+
+    def forward(self, z: Tensor) -> Tensor:
+        return z @ (self.matrix.T if self.orientation == "left" else self.matrix)

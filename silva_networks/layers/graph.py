@@ -1,0 +1,166 @@
+"""Local branches that pass messages along the edges j -> i of `edge_index`."""
+
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+from ..arguments import check_choice, head_width
+from ..context import GraphBranch
+from ..field import Map
+from ..sparse import Adjacency
+from ..topology import check_edges, count_rows
+
+
+class GraphLocal(GraphBranch):
+    """L_i = the mean of proj(y_j) over the edges j -> i, and zero if there are none; y is (N, d).
+
+    With no `edge_index` at all, L = proj(y) if `self_loop_when_empty`, and zero otherwise.
+    """
+
+    def __init__(self, dim: int, bias: bool = False, self_loop_when_empty: bool = True) -> None:
+        super().__init__()
+        self.proj = nn.Linear(dim, dim, bias=bias)
+        self.self_loop_when_empty = self_loop_when_empty
+
+    def prepare(self, z: Tensor, edge_index: Tensor | None = None) -> Map:
+        nodes = count_rows(self, z)
+        if edge_index is None:
+            return self.proj if self.self_loop_when_empty else torch.zeros_like
+        check_edges(edge_index, nodes)
+        edges = Adjacency(edge_index[0], edge_index[1], nodes, nodes, width=z.shape[1])
+        shares = edges.shares(z.dtype)
+        return lambda y: edges.sum(self.proj(y), shares)
+
+    def forward(
+        self, z: Tensor, edge_index: Tensor | None = None, *, prepared: Map | None = None
+    ) -> Tensor:
+        return (prepared or self.prepare(z, edge_index))(z)
+
+
+class GraphAttentionLocal(GraphBranch):
+    """Graph attention (Velickovic et al., 2018) on y of shape (N, d). For each head:
+
+        h = node_proj(y),  g = edge_proj(edge_attr)
+        s_ij = LeakyReLU(<attn_src, h_j> + <attn_dst, h_i> + <attn_edge, g_ij>)
+        o_i  = sum over the edges j -> i of softmax_j(s_ij) h_j
+
+    The heads are put side by side if `concat`; otherwise their mean goes through `out_proj`.
+    `edge_term="after"` adds the edge's score after the LeakyReLU.
+    """
+
+    edge_term = "inside"
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int = 4,
+        edge_dim: int | None = None,
+        concat: bool = True,
+        leaky_relu_slope: float = 0.2,
+        add_self_loops: bool = False,
+        bias: bool = False,
+        *,
+        edge_term: str = "inside",
+    ) -> None:
+        super().__init__()
+        check_choice("edge_term", edge_term, ("inside", "after"))
+        self.dim, self.heads, self.concat = dim, heads, concat
+        self.head_dim = head_width(dim if concat else dim * heads, heads)
+        self.add_self_loops, self.edge_term = add_self_loops, edge_term
+        width = heads * self.head_dim
+        self.node_proj = _xavier_linear(dim, width)
+        self.edge_proj = None if edge_dim is None else _xavier_linear(edge_dim, width)
+        self.leaky_relu = nn.LeakyReLU(leaky_relu_slope)
+        self.out_proj = nn.Identity() if concat else nn.Linear(dim, dim, bias=bias)
+        self.attn_src, self.attn_dst = self._attention_vectors(), self._attention_vectors()
+        self.attn_edge = None if edge_dim is None else self._attention_vectors()
+
+    def _attention_vectors(self) -> nn.Parameter:
+        return nn.Parameter(nn.init.xavier_uniform_(torch.empty(self.heads, self.head_dim)))
+
+    def _edge_scores(self, edge_attr: Tensor | None, edges: int) -> Tensor | None:
+        """<attn_edge, g_ij> as (edges, heads)."""
+        if self.edge_proj is None or self.attn_edge is None:
+            if edge_attr is not None:
+                warnings.warn(
+                    "edge_attr is unused: GraphAttentionLocal has no edge_dim", stacklevel=1
+                )
+            return None
+        if edge_attr is None:
+            if edges and not self.add_self_loops:
+                raise ValueError(
+                    "GraphAttentionLocal was built with edge_dim, so it needs edge_attr"
+                )
+            return None
+        columns = edge_attr[:, None] if edge_attr.ndim == 1 else edge_attr
+        if columns.shape != (edges, self.edge_proj.in_features):
+            raise ValueError(
+                f"edge_attr must have shape {(edges, self.edge_proj.in_features)}, a row for each "
+                f"edge, not {tuple(edge_attr.shape)}"
+            )
+        projected = self.edge_proj(columns.to(self.attn_edge.dtype))
+        scores: Tensor = projected @ _per_head(self.attn_edge).T
+        return scores
+
+    def prepare(
+        self, z: Tensor, edge_index: Tensor | None = None, edge_attr: Tensor | None = None
+    ) -> Map:
+        nodes, heads = count_rows(self, z), self.heads
+        if edge_index is None:
+            edge_index, edge_attr = torch.empty(2, 0, dtype=torch.int64, device=z.device), None
+        check_edges(edge_index, nodes)
+        edge_scores = self._edge_scores(edge_attr, edge_index.shape[1])
+        if self.add_self_loops:
+            loops = torch.arange(nodes, device=z.device).expand(2, -1)
+            edge_index = torch.cat([edge_index, loops], dim=1)
+            if edge_scores is not None:
+                edge_scores = nn.functional.pad(edge_scores, (0, 0, 0, nodes))
+        if not edge_index.numel():
+            return torch.zeros_like
+
+        # Each head of each node becomes a node of its own, so one product serves all heads.
+        ends = edge_index[..., None] * heads + torch.arange(heads, device=z.device)
+        source, target = ends.flatten(1)
+        edges = Adjacency(source, target, nodes * heads, nodes * heads, width=self.head_dim)
+        attention = torch.cat([_per_head(self.attn_src), _per_head(self.attn_dst)]).T
+        bonus = None if edge_scores is None else edge_scores.flatten()
+
+        def attend(y: Tensor) -> Tensor:
+            h = self.node_proj(y)
+            sending, receiving = (h @ attention).chunk(2, dim=1)
+            scores = sending.flatten().gather(0, source) + receiving.flatten().gather(0, target)
+            if bonus is None:
+                scores = self.leaky_relu(scores)
+            elif self.edge_term == "inside":
+                scores = self.leaky_relu(scores + bonus)
+            else:
+                scores = self.leaky_relu(scores) + bonus
+            mixed = edges.sum(h.reshape(-1, self.head_dim), edges.softmax(scores))
+            mixed = mixed.view(nodes, heads, self.head_dim)
+            out: Tensor = self.out_proj(mixed.flatten(1) if self.concat else mixed.mean(1))
+            return out
+
+        return attend
+
+    def forward(
+        self,
+        z: Tensor,
+        edge_index: Tensor | None = None,
+        edge_attr: Tensor | None = None,
+        *,
+        prepared: Map | None = None,
+    ) -> Tensor:
+        return (prepared or self.prepare(z, edge_index, edge_attr))(z)
+
+
+def _xavier_linear(in_dim: int, out_dim: int) -> nn.Linear:
+    linear = nn.Linear(in_dim, out_dim, bias=False)
+    nn.init.xavier_uniform_(linear.weight)
+    return linear
+
+
+def _per_head(vectors: Tensor) -> Tensor:
+    """(H, c) -> the block-diagonal (H, Hc) that takes each head's inner product in one matmul."""
+    eye = torch.eye(len(vectors), dtype=vectors.dtype, device=vectors.device)
+    return (eye[:, :, None] * vectors).flatten(1)

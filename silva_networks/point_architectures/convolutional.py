@@ -1,0 +1,142 @@
+"""Convolutional point architectures, for states of shape (B, C, H, W)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import gelu, interpolate
+
+from .scaled import SPATIAL, BlockStack, PointArchitecture, width
+
+
+def _conv(incoming: int, outgoing: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(incoming, outgoing, kernel, stride, padding=kernel // 2, groups=groups)
+
+
+class _ResidualConvBlock(nn.Module):
+    def __init__(self, channels: int, kernel_size: int = 3) -> None:
+        super().__init__()
+        self.norm1, self.conv1 = nn.GroupNorm(1, channels), _conv(channels, channels, kernel_size)
+        self.norm2, self.conv2 = nn.GroupNorm(1, channels), _conv(channels, channels, kernel_size)
+
+    def forward(self, z: Tensor) -> Any:
+        return z + self.conv2(gelu(self.norm2(self.conv1(gelu(self.norm1(z))))))
+
+
+class SILVAResidualConvPointArchitecture(BlockStack):
+    """`depth` pre-activation residual blocks with GroupNorm."""
+
+    state_layout = SPATIAL
+
+    def __init__(
+        self, channels: int, depth: int = 2, kernel_size: int = 3, scale: float = 0.1
+    ) -> None:
+        super().__init__(scale, channels=channels, depth=depth, kernel_size=kernel_size)
+        if kernel_size % 2 == 0:
+            raise ValueError(
+                f"kernel_size must be odd to keep the state's shape, not {kernel_size}"
+            )
+        self.blocks = nn.ModuleList(_ResidualConvBlock(channels, kernel_size) for _ in range(depth))
+        self.channels = channels
+
+
+class SILVAUNetPointArchitecture(PointArchitecture):
+    """A one-level U-Net with `base_channels` (2 C) at half resolution. H and W may be odd."""
+
+    state_layout = SPATIAL
+
+    def __init__(self, channels: int, base_channels: int | None = None, scale: float = 0.1) -> None:
+        base = width(base_channels, 2 * channels)
+        super().__init__(scale, channels=channels, base_channels=base)
+        self.channels = channels
+        self.encoder = _ResidualConvBlock(channels)
+        self.down = _conv(channels, base, 3, stride=2)
+        self.bottleneck = _ResidualConvBlock(base)
+        self.up = nn.ConvTranspose2d(base, channels, 2, stride=2)
+        self.decoder = nn.Sequential(
+            _conv(2 * channels, channels, 3), nn.GELU(), _conv(channels, channels, 3)
+        )
+
+    def field(self, z: Tensor) -> Any:
+        skip = self.encoder(z)
+        coarse = self.up(self.bottleneck(gelu(self.down(skip))))
+        if coarse.shape != skip.shape:
+            coarse = interpolate(coarse, skip.shape[-2:], mode="bilinear", align_corners=False)
+        return self.decoder(torch.cat([skip, coarse], dim=1))
+
+
+class SILVADenseConvPointArchitecture(PointArchitecture):
+    """`depth` layers that each read all channels so far and add `growth_rate` (C) more."""
+
+    state_layout = SPATIAL
+
+    def __init__(
+        self, channels: int, growth_rate: int | None = None, depth: int = 3, scale: float = 0.1
+    ) -> None:
+        growth = width(growth_rate, channels)
+        super().__init__(scale, channels=channels, growth_rate=growth, depth=depth)
+        self.channels, total = channels, channels + depth * growth
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.GroupNorm(1, seen), nn.GELU(), _conv(seen, growth, 3))
+            for seen in range(channels, total, growth)
+        )
+        self.project = _conv(total, channels, 1)
+
+    def field(self, z: Tensor) -> Any:
+        for layer in self.layers:
+            z = torch.cat([z, layer(z)], dim=1)
+        return self.project(z)
+
+
+class SILVAInvertedResidualPointArchitecture(PointArchitecture):
+    """z + a depthwise convolution at `expansion` times the width."""
+
+    state_layout = SPATIAL
+
+    def __init__(self, channels: int, expansion: int = 4, scale: float = 0.1) -> None:
+        super().__init__(scale, channels=channels, expansion=expansion)
+        self.channels, wide = channels, channels * expansion
+        self.expand, self.depthwise = _conv(channels, wide, 1), _conv(wide, wide, 3, groups=wide)
+        self.norm, self.project = nn.GroupNorm(1, wide), _conv(wide, channels, 1)
+
+    def field(self, z: Tensor) -> Any:
+        return z + self.project(gelu(self.norm(self.depthwise(gelu(self.expand(z))))))
+
+
+class _GlobalResponseNorm(nn.Module):
+    """On (B, H, W, C): z + gamma z r / mean(r) + beta, where r is each channel's 2-norm."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.zeros(1, 1, 1, channels))
+        self.beta = nn.Parameter(torch.zeros(1, 1, 1, channels))
+
+    def forward(self, z: Tensor) -> Any:
+        response = torch.linalg.vector_norm(z, dim=(1, 2), keepdim=True)
+        relative = response / (response.mean(-1, keepdim=True) + 1e-6)
+        return z * (1 + self.gamma * relative) + self.beta
+
+
+class _ConvNeXtV2Block(nn.Module):
+    def __init__(self, channels: int, wide: int) -> None:
+        super().__init__()
+        self.depthwise = _conv(channels, channels, 7, groups=channels)
+        self.norm, self.expand = nn.LayerNorm(channels), nn.Linear(channels, wide)
+        self.grn, self.project = _GlobalResponseNorm(wide), nn.Linear(wide, channels)
+
+    def forward(self, z: Tensor) -> Any:
+        pixels = self.norm(self.depthwise(z).movedim(1, -1))
+        return z + self.project(self.grn(gelu(self.expand(pixels)))).movedim(-1, 1)
+
+
+class SILVAConvNeXtV2PointArchitecture(BlockStack):
+    """`depth` ConvNeXt V2 blocks: a 7x7 depthwise convolution, then a wide MLP at each pixel."""
+
+    state_layout = SPATIAL
+
+    def __init__(
+        self, channels: int, expansion: int = 4, depth: int = 1, scale: float = 0.1
+    ) -> None:
+        super().__init__(scale, channels=channels, expansion=expansion, depth=depth)
+        self.channels, wide = channels, channels * expansion
+        self.blocks = nn.ModuleList(_ConvNeXtV2Block(channels, wide) for _ in range(depth))

@@ -1,0 +1,110 @@
+"""Point architectures for vector and token states."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..arguments import head_width
+from .scaled import TOKENS, VECTOR, BlockStack, PointArchitecture, width
+
+
+def _mlp(dim: int, hidden_dim: int, depth: int = 1) -> nn.Sequential:
+    network = nn.Sequential()
+    for incoming in (dim, *[hidden_dim] * (depth - 1)):
+        network.extend([nn.Linear(incoming, hidden_dim), nn.GELU()])
+    return network.append(nn.Linear(hidden_dim, dim))
+
+
+class SILVAMLPPointArchitecture(PointArchitecture):
+    """`depth` GELU layers of width `hidden_dim` (2 dim), then a Linear back to `dim`."""
+
+    state_layout = VECTOR
+
+    def __init__(
+        self, dim: int, hidden_dim: int | None = None, depth: int = 2, scale: float = 0.1
+    ) -> None:
+        hidden_dim = width(hidden_dim, 2 * dim)
+        super().__init__(scale, dim=dim, hidden_dim=hidden_dim, depth=depth)
+        self.dim, self.network = dim, _mlp(dim, hidden_dim, depth)
+
+    def field(self, z: Tensor) -> Any:
+        return self.network(z)
+
+
+class _ResidualMLPBlock(nn.Module):
+    def __init__(self, dim: int, hidden_dim: int) -> None:
+        super().__init__()
+        self.norm, self.network = nn.LayerNorm(dim), _mlp(dim, hidden_dim)
+
+    def forward(self, z: Tensor) -> Any:
+        return z + self.network(self.norm(z))
+
+
+class SILVAResidualMLPPointArchitecture(BlockStack):
+    """`depth` blocks z + MLP(LayerNorm(z)) of width `hidden_dim` (2 dim)."""
+
+    state_layout = VECTOR
+
+    def __init__(
+        self, dim: int, hidden_dim: int | None = None, depth: int = 2, scale: float = 0.1
+    ) -> None:
+        hidden_dim = width(hidden_dim, 2 * dim)
+        super().__init__(scale, dim=dim, hidden_dim=hidden_dim, depth=depth)
+        self.blocks = nn.ModuleList(_ResidualMLPBlock(dim, hidden_dim) for _ in range(depth))
+        self.dim = dim
+
+
+class SILVATransformerPointArchitecture(PointArchitecture):
+    """One pre-norm encoder layer with a feed-forward width of `hidden_dim` (4 dim)."""
+
+    state_layout = TOKENS
+
+    def __init__(
+        self, dim: int, heads: int = 2, hidden_dim: int | None = None, scale: float = 0.1
+    ) -> None:
+        hidden_dim = width(hidden_dim, 4 * dim)
+        super().__init__(scale, dim=dim, hidden_dim=hidden_dim)
+        head_width(dim, heads)
+        self.dim = dim
+        self.layer = nn.TransformerEncoderLayer(
+            dim, heads, hidden_dim, dropout=0, activation="gelu", batch_first=True, norm_first=True
+        )
+
+    def field(self, z: Tensor) -> Any:
+        return self.layer(z)
+
+
+class _MLPMixerBlock(nn.Module):
+    def __init__(self, tokens: int, dim: int, token_width: int, channel_width: int) -> None:
+        super().__init__()
+        self.token_norm, self.token_mlp = nn.LayerNorm(dim), _mlp(tokens, token_width)
+        self.channel_norm, self.channel_mlp = nn.LayerNorm(dim), _mlp(dim, channel_width)
+
+    def forward(self, z: Tensor) -> Any:
+        z = z + self.token_mlp(self.token_norm(z).mT).mT
+        return z + self.channel_mlp(self.channel_norm(z))
+
+
+class SILVAMLPMixerPointArchitecture(BlockStack):
+    """`depth` blocks, each a residual MLP across the `tokens` and then one across channels."""
+
+    state_layout = TOKENS
+
+    def __init__(
+        self,
+        tokens: int,
+        dim: int,
+        token_hidden_dim: int | None = None,
+        channel_hidden_dim: int | None = None,
+        depth: int = 1,
+        scale: float = 0.1,
+    ) -> None:
+        sizes = {
+            "tokens": tokens,
+            "dim": dim,
+            "token_hidden_dim": width(token_hidden_dim, 2 * tokens),
+            "channel_hidden_dim": width(channel_hidden_dim, 2 * dim),
+        }
+        super().__init__(scale, depth=depth, **sizes)
+        self.blocks = nn.ModuleList(_MLPMixerBlock(*sizes.values()) for _ in range(depth))
+        self.tokens, self.dim = tokens, dim

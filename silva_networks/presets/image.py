@@ -1,0 +1,115 @@
+"""The image preset: a convolutional stem, then a cortex hierarchy over its feature vector."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor, nn
+
+from ..architectures import SILVACortexLayer, SILVACortexNetwork
+from ..arguments import check_at_least, check_choice
+from ..layers import (
+    ChannelSelfAttentionGlobal,
+    DynamicChannelLocal,
+    MultiHeadChannelAttentionGlobal,
+    StaticChannelGlobal,
+    ZeroTerm,
+)
+from .stack import SolverOptions, Widths, adapter, build_head, point_configs, point_widths
+
+
+class SILVAConvStem(nn.Module):
+    """(B, in_channels, image_size, image_size) -> (B, hidden_dim), through two pooled stages."""
+
+    def __init__(
+        self, in_channels: int, hidden_dim: int, image_size: int = 32, dropout: float = 0.3
+    ) -> None:
+        super().__init__()
+        if image_size < 4 or image_size % 4:
+            raise ValueError(f"image_size must be a multiple of 4, not {image_size}")
+        self.conv1, self.bn1 = nn.Conv2d(in_channels, 32, 3, padding=1), nn.BatchNorm2d(32)
+        self.conv2, self.bn2 = nn.Conv2d(32, 64, 3, padding=1), nn.BatchNorm2d(64)
+        self.pool, self.dropout = nn.MaxPool2d(2), nn.Dropout(dropout)
+        self.projection = nn.Linear(64 * (image_size // 4) ** 2, hidden_dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.ndim != 4:
+            raise ValueError(
+                f"images must be (batch, channels, height, width), not {tuple(x.shape)}"
+            )
+        # Pooling is several times faster with channels last, and ReLU commutes with it.
+        x = x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+        x = torch.relu(self.pool(self.bn1(self.conv1(x))))
+        x = torch.relu(self.pool(self.bn2(self.conv2(x))))
+        features: Tensor = self.projection(self.dropout(x.flatten(1)))
+        return features
+
+
+class SILVAImageCortexClassifier(nn.Module):
+    """images -> retina -> a cortex point for each alpha, linked by tanh -> head -> logits.
+
+    `alphas` defaults to (0.5, 0.2) and `max_iter` to 20. Every `graph_mode` but "none" is the same
+    dynamic channel kNN branch.
+    """
+
+    def __init__(
+        self,
+        in_channels: int = 3,
+        hidden_dim: Widths = 64,
+        num_classes: int = 10,
+        *,
+        image_size: int = 32,
+        attention_mode: str = "simple",
+        graph_mode: str = "GAT",
+        k_neighbors: int = 4,
+        num_heads: int = 4,
+        alphas: Sequence[float] | None = None,
+        max_iter: int | None = None,
+        internal_depth: int = 1,
+        self_interaction: bool = False,
+        dropout: float = 0.3,
+        head_hidden_dims: Sequence[int] = (),
+        **solver_options: Unpack[SolverOptions],
+    ) -> None:
+        super().__init__()
+        attentions: Mapping[str, Callable[[int], nn.Module]] = {
+            "none": lambda dim: ZeroTerm(),
+            "static": StaticChannelGlobal,
+            "simple": ChannelSelfAttentionGlobal,
+            "multi-head": lambda dim: MultiHeadChannelAttentionGlobal(dim, num_heads),
+        }
+        check_choice("attention_mode", attention_mode, attentions)
+        check_choice("graph_mode", graph_mode, ("none", "GAT", "gat", "GNN", "knn"))
+        check_at_least(0, internal_depth=internal_depth)
+        configs = point_configs(alphas, max_iter, 20, solver_options)
+        widths = point_widths(hidden_dim, len(configs))
+        self.retina = SILVAConvStem(in_channels, widths[0], image_size, dropout)
+        points = [
+            SILVACortexLayer(
+                input_encoder=adapter(incoming, dim),
+                state_dim=dim,
+                state_network=_tanh_network(dim, internal_depth) if internal_depth else None,
+                self_terms=nn.Linear(dim, dim, bias=False) if self_interaction else None,
+                local_terms=(
+                    ZeroTerm() if graph_mode == "none" else DynamicChannelLocal(dim, k_neighbors)
+                ),
+                global_terms=attentions[attention_mode](dim),
+                output_activation=nn.Identity(),
+                normalize=False,
+                config=config,
+            )
+            for incoming, dim, config in zip((widths[0], *widths), widths, configs, strict=False)
+        ]
+        head = build_head((widths[-1], *head_hidden_dims), num_classes)
+        self.cortex = SILVACortexNetwork(points, head=head)
+        self.hidden_dims, self.alphas = widths, tuple(config.alpha for config in configs)
+        self.attention_mode, self.graph_mode = attention_mode, graph_mode
+
+    def forward(self, x: Tensor, return_state: bool = False, return_results: bool = False) -> Any:
+        """Logits, or with either flag a `SILVACortexOutput`."""
+        return self.cortex(self.retina(x), return_state=return_state, return_results=return_results)
+
+
+def _tanh_network(dim: int, depth: int) -> nn.Sequential:
+    hidden = (module for _ in range(depth) for module in (nn.Linear(dim, dim), nn.Tanh()))
+    return nn.Sequential(*hidden, nn.Linear(dim, dim))
