@@ -1,0 +1,140 @@
+"""The classes and functions that a saved model may name: exact, fixed, never taken from a file.
+
+A class listed here is only ever given attributes: its constructor does not run. A function is
+only ever stored, to be called on tensors by the module that holds it.
+"""
+
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+
+_LAYERS = """
+    Module Sequential ModuleList ModuleDict ParameterList ParameterDict DataParallel
+    Identity Linear Bilinear Embedding EmbeddingBag Flatten Unflatten Fold Unfold
+    Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d
+    BatchNorm1d BatchNorm2d BatchNorm3d SyncBatchNorm GroupNorm LayerNorm RMSNorm
+    InstanceNorm1d InstanceNorm2d InstanceNorm3d LocalResponseNorm
+    Dropout Dropout1d Dropout2d Dropout3d AlphaDropout FeatureAlphaDropout
+    CELU ELU GELU GLU Hardshrink Hardsigmoid Hardswish Hardtanh LeakyReLU LogSigmoid LogSoftmax
+    Mish PReLU RReLU ReLU ReLU6 SELU SiLU Sigmoid Softmax Softmax2d Softmin Softplus Softshrink
+    Softsign Tanh Tanhshrink Threshold
+    AvgPool1d AvgPool2d AvgPool3d MaxPool1d MaxPool2d MaxPool3d LPPool1d LPPool2d LPPool3d
+    AdaptiveAvgPool1d AdaptiveAvgPool2d AdaptiveAvgPool3d FractionalMaxPool2d FractionalMaxPool3d
+    AdaptiveMaxPool1d AdaptiveMaxPool2d AdaptiveMaxPool3d MaxUnpool1d MaxUnpool2d MaxUnpool3d
+    CircularPad1d CircularPad2d CircularPad3d ConstantPad1d ConstantPad2d ConstantPad3d
+    ReflectionPad1d ReflectionPad2d ReflectionPad3d ZeroPad1d ZeroPad2d ZeroPad3d
+    ReplicationPad1d ReplicationPad2d ReplicationPad3d
+    Upsample UpsamplingBilinear2d UpsamplingNearest2d PixelShuffle PixelUnshuffle ChannelShuffle
+    RNN LSTM GRU RNNCell LSTMCell GRUCell MultiheadAttention Transformer
+    TransformerEncoder TransformerEncoderLayer TransformerDecoder TransformerDecoderLayer
+    CosineSimilarity PairwiseDistance
+    BCELoss BCEWithLogitsLoss CrossEntropyLoss HuberLoss KLDivLoss L1Loss MSELoss NLLLoss
+    SmoothL1Loss
+"""
+_ACTIVATIONS = """
+    celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_softmax logsigmoid
+    mish normalize relu relu6 rrelu selu sigmoid silu softmax softmin softplus softshrink softsign
+    tanh tanhshrink
+"""
+_ELEMENTWISE = """
+    abs asinh atan celu clone cos erf exp log1p neg relu selu sigmoid sign sin square tanh
+"""
+_TORCH = {
+    "torch.nn": _LAYERS,
+    "torch.nn.modules.linear": "NonDynamicallyQuantizableLinear",
+    "torch.nn.functional": _ACTIVATIONS,
+    "torch.utils.data": "TensorDataset",
+    "argparse": "Namespace",
+    "types": "SimpleNamespace",
+}
+_HOOKS = {
+    "torch.nn.modules.module": "_WrappedHook",
+    "torch.nn.utils.weight_norm": "WeightNorm",
+    "torch.nn.utils.spectral_norm": """
+        SpectralNorm SpectralNormStateDictHook SpectralNormLoadStateDictPreHook
+    """,
+}
+_SILVA = {
+    "silva_networks.solvers": "SolverConfig",
+    "silva_networks.datasets": "GraphTensorBatch",
+    "silva_networks.implicit": "SILVAFixedPointBlock SILVAImplicitTransition",
+    "silva_networks.deq_engine": "SILVAVariationalDropout",
+    "silva_networks.architectures": "SILVACortexLayer SILVACortexNetwork",
+    "silva_networks.layers": """
+        SILVALayer StimulusEncoder ZeroTerm IdentityTerm SelfInteraction
+        GraphLocal GraphAttentionLocal TopKLocal DynamicChannelLocal
+        MeanFieldGlobal StaticMeanFieldGlobal GatedMeanFieldGlobal TopKGlobalAttention
+        StaticChannelGlobal ChannelSelfAttentionGlobal MultiHeadChannelAttentionGlobal
+    """,
+    "silva_networks.presets": """
+        SILVAImageCortexClassifier SILVAConvStem SILVAGraphPresetNetwork SILVAGraphPresetLayer
+        SILVAMolecularRegressor SILVAMolecularLayer
+    """,
+    "silva_networks.presets.spectral": "SpectralLinear",
+    "silva_networks.point_architectures": """
+        SILVAMLPPointArchitecture SILVAResidualMLPPointArchitecture SILVAUNetPointArchitecture
+        SILVAResidualConvPointArchitecture SILVADenseConvPointArchitecture
+        SILVATransformerPointArchitecture SILVAInvertedResidualPointArchitecture
+        SILVAFourierOperatorPointArchitecture SILVAMLPMixerPointArchitecture
+        SILVAConvNeXtV2PointArchitecture _ResidualMLPBlock _ResidualConvBlock _MLPMixerBlock
+        _ConvNeXtV2Block _GlobalResponseNorm _SpectralConv2d
+    """,
+}
+
+# What training scripts save beside their weights. These are never imported or built: each
+# becomes a placeholder, which is an error only inside the model or its inputs.
+_BOOKKEEPING = {
+    "__builtin__": "bool bytearray dict float int list long range slice tuple unicode xrange",
+    "collections": "defaultdict deque",
+    "datetime": "date datetime timedelta timezone",
+    "pathlib": "Path PosixPath WindowsPath PurePosixPath PureWindowsPath",
+    "pathlib._local": "Path PosixPath WindowsPath PurePosixPath PureWindowsPath",
+    "typing": "Any",
+    "easydict": "EasyDict",
+    "yacs.config": "CfgNode",
+    "omegaconf.base": "ContainerMetadata Metadata",
+    "omegaconf.dictconfig": "DictConfig",
+    "omegaconf.listconfig": "ListConfig",
+    "omegaconf.nodes": "AnyNode BooleanNode FloatNode IntegerNode StringNode",
+    "lightning.fabric.utilities.data": "AttributeDict",
+    "lightning.pytorch.utilities.parsing": "AttributeDict",
+    "lightning_fabric.utilities.data": "AttributeDict",
+    "pytorch_lightning.utilities.parsing": "AttributeDict",
+    "pytorch_lightning.callbacks.early_stopping": "EarlyStopping",
+    "pytorch_lightning.callbacks.model_checkpoint": "ModelCheckpoint",
+    "torch.torch_version": "TorchVersion",
+    "torch.optim.adam": "Adam",
+    "torch.optim.adamw": "AdamW",
+    "torch.optim.rmsprop": "RMSprop",
+    "torch.optim.sgd": "SGD",
+    "torch": "Tensor",
+    "torch._C": "_VariableFunctionsClass",
+    "numpy": "ndarray",
+}
+BOOKKEEPING = frozenset(
+    f"{home}.{name}" for home, names in _BOOKKEEPING.items() for name in names.split()
+)
+
+ELEMENTWISE = {name: getattr(torch, name) for name in _ELEMENTWISE.split()}
+
+
+def _by_path(table: Mapping[str, str]) -> dict[str, Any]:
+    """Each entry under its listed path and under the one that `pickle` writes for it here."""
+    found = {}
+    for home, names in table.items():
+        for name in names.split():
+            entry = getattr(import_module(home), name)
+            found[f"{home}.{name}"] = found[f"{entry.__module__}.{entry.__name__}"] = entry
+    return found
+
+
+HOOKS = frozenset(_by_path(_HOOKS).values())
+
+
+@cache
+def allowed() -> dict[str, Any]:
+    """The allow-list, by dotted path."""
+    return _by_path(_TORCH | _HOOKS | _SILVA)

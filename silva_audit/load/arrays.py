@@ -1,0 +1,82 @@
+"""NumPy and safetensors files, mapped rather than read where their library can."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from silva_networks.datasets import GraphTensorBatch
+
+from ..settings import Limits
+from .files import FileFault, check_shape, check_unpacked
+from .standins import UNTRUSTED
+
+
+def read_safetensors(path: Path, limits: Limits) -> dict[str, Tensor]:
+    from safetensors.torch import load_file
+
+    check_unpacked(path.stat().st_size, limits)
+    tensors = load_file(path)
+    for tensor in tensors.values():
+        check_shape(tensor.shape, limits)
+    return tensors
+
+
+def read_npy(path: Path, limits: Limits, *, trust: bool) -> Any:
+    with path.open("rb") as file:
+        pickled = _check_header(file, path.stat().st_size, limits, trust)
+    return _unboxed(np.load(path, mmap_mode=None if pickled else "c", allow_pickle=trust))
+
+
+def read_npz(path: Path, limits: Limits, *, trust: bool) -> dict[str, Any]:
+    with zipfile.ZipFile(path) as archive:
+        check_unpacked(sum(record.file_size for record in archive.infolist()), limits)
+        for record in archive.infolist():
+            with archive.open(record) as file:
+                _check_header(file, record.file_size, limits, trust)
+    with np.load(path, allow_pickle=trust) as arrays:
+        return {name: _unboxed(array) for name, array in arrays.items()}
+
+
+def _check_header(file: Any, size: int, limits: Limits, trust: bool) -> bool:
+    """Whether the array is pickled. NumPy allocates what a header declares before it reads."""
+    old = np.lib.format.read_magic(file) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+    shape, _, dtype = read(file)
+    check_shape(shape, limits)
+    check_unpacked(size, limits)
+    if dtype.hasobject and not trust:
+        raise FileFault(f"holds Python objects, which can run code; save numbers, or, {UNTRUSTED}")
+    if not dtype.hasobject and int(np.prod(shape)) * dtype.itemsize > size - file.tell():
+        raise FileFault(f"is truncated: too short for shape {shape}; save or copy it again")
+    return bool(dtype.hasobject)
+
+
+def _unboxed(array: np.ndarray[Any, Any]) -> Any:
+    """`np.save` wraps a dict in an array without axes."""
+    return array.item() if array.dtype.hasobject and array.ndim == 0 else array
+
+
+def as_tensors(value: Any) -> Any:
+    """`value` as tensors in plain containers, sharing memory with its arrays where it can."""
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind not in "biufc":
+            raise FileFault(
+                f"holds an array of {value.dtype}, not of numbers; save numbers, or name it "
+                "with --target if it holds the labels"
+            )
+        shareable = value.dtype.isnative and min(value.strides, default=0) >= 0
+        return torch.from_numpy(value if shareable else value.astype(value.dtype.newbyteorder("=")))
+    if isinstance(value, GraphTensorBatch):
+        return value.model_kwargs()
+    if isinstance(value, TensorDataset):
+        return tuple(value.tensors)
+    if isinstance(value, dict):
+        return {key: as_tensors(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(as_tensors, value))
+    return value

@@ -1,0 +1,68 @@
+"""The data sets that `--data` knows by name."""
+
+import re
+
+import torch
+from torch import nn
+
+from silva_networks.datasets import load_tabular_dataset, tabular_to_silva_graph
+from silva_networks.layers import GraphAttentionLocal, GraphLocal
+
+from ..report import Data
+from .files import FileFault
+from .layout import Misfit, first_layer, fit_layout, parameters_of
+
+BUNDLED = ("iris", "wine", "breast_cancer", "digits")
+_SPELLING = re.compile(rf"({'|'.join(BUNDLED)}|wdbc)(?::raw|(:standardi[sz]ed))?")
+_NEIGHBOURS = 8
+
+
+def _spelt(spec: str) -> re.Match[str] | None:
+    return _SPELLING.fullmatch(re.sub("[- ]", "_", spec.strip().lower()))
+
+
+def is_bundled(spec: str) -> bool:
+    return _spelt(spec) is not None
+
+
+def wants_edges(model: nn.Module) -> bool:
+    """Every SILVA layer accepts `edge_index`; only one with a graph branch makes use of it."""
+    if "edge_index" not in {parameter.name for parameter in parameters_of(model)}:
+        return False
+    ours = type(model).__module__.startswith("silva_networks.")
+    return not ours or any(isinstance(m, GraphLocal | GraphAttentionLocal) for m in model.modules())
+
+
+def bundled_inputs(spec: str, model: nn.Module) -> tuple[object, Data]:
+    """All rows of a bundled set: as a graph, as images or as a table, whichever `model` takes."""
+    match = _spelt(spec)
+    assert match is not None
+    name, standardised = match[1], bool(match[2])
+    table = load_tabular_dataset(name, normalize=standardised)
+    x = torch.from_numpy(table.x)
+    scale = f"raw features ({name}:standardised scales them)"
+    notes = [table.info.copy, "features standardised" if standardised else scale]
+    layer = first_layer(model)
+    if isinstance(layer, nn.Embedding):
+        raise FileFault("holds measurements, and the model embeds ids; pass its own data as .pt")
+    if name == "digits" and isinstance(layer, nn.Conv2d):
+        x = x.view(-1, 1, 8, 8).repeat(1, layer.in_channels, 1, 1)
+        notes.append(f"as 8x8 images with {layer.in_channels} channel(s)")
+    try:
+        layout = fit_layout(x[:2], model)
+    except Misfit as misfit:
+        raise FileFault(f"{misfit}; pass the data that the model was trained for") from None
+    x = layout.apply(x)
+    inputs: object = x
+    if x.ndim == 2 and wants_edges(model):
+        edges = tabular_to_silva_graph(x, k=_NEIGHBOURS).edge_index
+        inputs = {parameters_of(model)[0].name: x, "edge_index": edges}
+        notes.append(f"as one graph that joins each row to its {_NEIGHBOURS} nearest")
+    return inputs, Data(
+        name=name,
+        note="; ".join([*notes, *layout.notes]),
+        source=table.info.source,
+        licence=table.info.licence,
+        citation=table.info.citation,
+        split=f"all {len(x):,} rows",
+    )

@@ -1,0 +1,124 @@
+"""Whatever `--data` names, as a model's inputs."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from ..errors import AuditError
+from ..report import Data
+from ..settings import Limits
+from .arguments import Prepared, arguments
+from .arrays import read_npy, read_npz, read_safetensors
+from .bundled import BUNDLED, bundled_inputs, is_bundled, wants_edges
+from .checkpoint import PICKLED, read_checkpoint
+from .files import FileFault, Kind, kind_of, reading, sha256
+from .usercode import OwnCode, call, import_home, split_reference
+from .vetting import vet
+
+_BINARY_SUFFIXES = (".pt", ".pth", ".ckpt", ".npy", ".npz", ".safetensors", ".parquet")
+_DATASET_BATCH = 256
+
+
+@dataclass(frozen=True)
+class LoadedData:
+    """A tensor, a tuple, a dict of keywords or batches of those, and where they came from."""
+
+    inputs: object
+    data: Data
+
+
+def load_data(
+    spec: str,
+    model: nn.Module,
+    *,
+    target: str | None = None,
+    batch_size: int | None = None,
+    trust: bool = False,
+    limits: Limits,
+) -> LoadedData:
+    """Read a file, a folder of images, a bundled set's name, or `file.py:function`."""
+    if not spec.strip():
+        raise AuditError("--data is empty; name a file, a folder or a bundled set")
+    with reading(spec):
+        path = Path(spec).expanduser()
+        digest: str | None
+        inputs: object
+        if is_bundled(spec):
+            if path.exists():
+                raise FileFault(
+                    f"is both a bundled set and a path here; write ./{spec} for the path, or "
+                    f"{spec}:raw for the set"
+                )
+            return LoadedData(*bundled_inputs(spec, model))
+        if path.is_dir():
+            from .images import folder_digest, image_files, image_inputs
+
+            files = image_files(path)
+            inputs, notes = image_inputs(files, model, batch_size, limits)
+            name, digest = path.resolve().name, folder_digest(path, files)
+        elif path.exists():
+            inputs, notes = _from_file(path, model, target, batch_size, trust, limits)
+            name, digest = path.name, sha256(path)
+        elif reference := split_reference(spec):
+            home = import_home(reference[0])
+            inputs, notes = _from_code(call(home, reference[1]), model, target, batch_size)
+            name = f"{Path(reference[0]).name}:{reference[1]}"
+            digest = sha256(Path(home.__file__)) if home.__file__ else None
+        else:
+            raise FileFault(f"does not exist; check the path, or name one of {', '.join(BUNDLED)}")
+        if isinstance(inputs, Tensor) and wants_edges(model):
+            notes.append("no edges were given; save a graph as a dict with x and edge_index")
+        return LoadedData(inputs, Data(name=name, sha256=digest, note="; ".join(notes) or None))
+
+
+def _from_file(
+    path: Path,
+    model: nn.Module,
+    target: str | None,
+    batch_size: int | None,
+    trust: bool,
+    limits: Limits,
+) -> Prepared:
+    kind = kind_of(path)
+    saved: Any
+    if kind in PICKLED:
+        own = OwnCode()
+        saved = read_checkpoint(path, kind, own.find, limits, trust=trust, mapped=True)
+        if not trust:
+            vet(saved, own.holds, limits)
+    elif kind is Kind.SAFETENSORS:
+        saved = read_safetensors(path, limits)
+    elif kind is Kind.NPY:
+        saved = read_npy(path, limits, trust=trust)
+    elif kind is Kind.NPZ:
+        saved = read_npz(path, limits, trust=trust)
+    elif path.suffix == ".py":
+        raise FileFault(f"is Python; name its function too, as in {path.name}:FUNCTION")
+    elif kind is Kind.OTHER and path.suffix.lower() in _BINARY_SUFFIXES:
+        raise FileFault(f"is not the {path.suffix} file that its name says; save or rename it")
+    else:
+        from .delimited import read_delimited
+        from .parquet import read_parquet
+        from .tables import table_inputs
+
+        table = (read_parquet if kind is Kind.PARQUET else read_delimited)(path, limits)
+        return table_inputs(table, model, target)
+    return arguments(saved, model, target, batch_size)
+
+
+def _from_code(made: Any, model: nn.Module, target: str | None, batch_size: int | None) -> Prepared:
+    if isinstance(made, Iterator):
+        raise FileFault("returned an iterator, which can be read only once; return a DataLoader")
+    if isinstance(made, Dataset):
+        made = DataLoader(made, batch_size or _DATASET_BATCH)
+    plain = isinstance(made, Tensor | np.ndarray | Mapping | list | tuple | str | nn.Module)
+    if plain or not isinstance(made, Iterable):
+        return arguments(made, model, target, batch_size)
+    if target is not None:
+        raise FileFault("returned batches, which --target cannot reach; leave the labels out there")
+    return made, []

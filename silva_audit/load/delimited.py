@@ -1,0 +1,134 @@
+"""CSV and TSV as people save them: CleverCSV finds the dialect, and pandas reads the cells."""
+
+import csv
+from collections import Counter
+from itertools import chain, islice
+from pathlib import Path
+
+import pandas as pd
+from clevercsv import Sniffer
+from clevercsv.encoding import get_encoding
+
+from ..errors import describe
+from ..settings import Limits
+from .cells import decimal_mark, is_number
+from .files import FileFault, check_unpacked
+from .labels import is_label
+from .tables import Table
+
+_HEAD = 2**20
+_ROWS = 200
+_MISSING = frozenset(["na", "nan", "n/a", "#n/a", "null", "none", "?", "-", "inf", "-inf"])
+_UNKNOWN = (
+    "is not a table or any other kind of data read here; pass .pt, .npy, .npz, safetensors, "
+    "CSV, TSV, Parquet, a folder of images or FILE.py:FUNCTION"
+)
+
+Row = list[str]
+
+
+def read_delimited(path: Path, limits: Limits) -> Table:
+    # The shortest cell, two bytes, becomes a float64 in pandas and again in the tensor.
+    check_unpacked(8 * path.stat().st_size, limits)
+    encoding = get_encoding(path)
+    if encoding is None:
+        raise FileFault(_UNKNOWN)
+    with path.open(encoding=encoding, errors="replace") as file:
+        lines = file.readlines(_HEAD)[:_ROWS]
+    if any("\0" in line for line in lines):
+        raise FileFault(_UNKNOWN)
+    delimiter = _delimiter(lines)
+    spaced = delimiter == " "
+    source = [line.strip() for line in lines] if spaced else lines
+    reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True)
+    rows = [[cell.strip() for cell in row] for row in reader]
+    header, start = _header(rows)
+    width = max(map(len, [header, *rows[start:]]))
+    mark = decimal_mark(chain.from_iterable(rows[start:]), delimiter)
+    try:
+        frame = pd.read_csv(
+            path,
+            encoding=encoding,
+            encoding_errors="replace",
+            compression=None,
+            sep=r"\s+" if spaced else delimiter,
+            skipinitialspace=True,
+            skiprows=start,
+            skip_blank_lines=False,
+            header=None,
+            names=range(width),
+            decimal=mark or ".",
+            keep_default_na=False,
+            na_values=[""],
+            low_memory=False,
+            float_precision="round_trip",
+        )
+    except pd.errors.ParserError as error:
+        cause = describe(error).rpartition("error: ")[2]
+        raise FileFault(f"has a broken row ({cause}); give every row the same cells") from None
+    frame.index = pd.RangeIndex(start + 1, start + 1 + len(frame))
+    filled = _filled_width(rows[start:])
+    if header and header[0] and len(header) == filled - 1:
+        header = ["", *header]  # R writes no cell above its row names.
+    names = [*header, *[""] * (width - len(header))]
+    notes = [f"column names taken from row {start}"] if header and is_number(header[-1]) else []
+    return Table(frame, names, mark, notes)
+
+
+def _delimiter(lines: list[str]) -> str:
+    """Judged on the last lines at hand, below any title."""
+    body = [line.strip(" \n") for line in lines if any(map(str.isdigit, line))]
+    if not body:
+        raise FileFault("holds no row of numbers; pass a table with one sample a row")
+    last = body[len(body) // 2 :][-10:]
+    sample = "\n".join(" ".join(filter(None, line[:2000].split(" "))) for line in last)
+    found = Sniffer().sniff(sample, delimiters=list(",;\t| "))
+    return found.delimiter if found and found.delimiter else ","
+
+
+def _extent(row: Row) -> int:
+    return max((at + 1 for at, cell in enumerate(row) if cell), default=0)
+
+
+def _filled_width(rows: list[Row]) -> int:
+    """The usual width of the later rows."""
+    extents = list(filter(None, map(_extent, rows)))
+    return Counter(extents[len(extents) // 2 :]).most_common(1)[0][0] if extents else 0
+
+
+def _header(rows: list[Row]) -> tuple[Row, int]:
+    """The column names, if there are any, and the number of rows above the data.
+
+    Only a title or a header is ever skipped. A doubtful row counts as data, so that a bad cell
+    in it is reported.
+    """
+    width = _filled_width(rows)
+    header: Row = []
+    start = 0
+    for at, row in enumerate(rows):
+        cells = [cell for cell in row if cell]
+        if not cells:
+            continue
+        numeric = sum(map(is_number, cells))
+        missing = all(cell.lower() in _MISSING for cell in cells)
+        if not header and _numbered(cells, width, islice(rows, at + 1, None)):
+            return row[: _extent(row)], at + 1
+        named = numeric == 0 or (not header and any(map(is_label, cells)))
+        if named and not missing and len(cells) >= max(width - 1, min(width, 2)):
+            header, start = row[: _extent(row)], at + 1
+            header[0] = header[0].lstrip("# ")
+            header = header[1:] if row[0] == "#" and len(header) > width else header
+        elif header or missing or is_number(cells[0]) or 2 * numeric >= width:
+            return header, start if header else at
+    raise FileFault("holds no row of numbers; pass a table with one sample a row")
+
+
+def _numbered(cells: Row, width: int, below: "islice[Row]") -> bool:
+    """Whether these are the names 0, 1, 2, ... that pandas gives to unnamed columns."""
+    counting = len(cells) >= max(2, width - 1) and cells == [str(n) for n in range(len(cells))]
+    if counting and len(cells) == width and all(c.isdigit() for row in below for c in row if c):
+        raise FileFault(
+            f"starts with the row 0 to {width - 1}, which may be a sample or pandas' column "
+            "names; put a header of words in the first row"
+        )
+    return counting

@@ -1,0 +1,162 @@
+"""What a file really is, whatever its name says, and how a failure to read it is told."""
+
+import hashlib
+import math
+import threading
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum
+from pathlib import Path
+
+from ..errors import AuditError, describe
+from ..settings import MIB, Limits
+
+# Warning filters, sys.path and the random state belong to the process, so loads take turns.
+_TURN = threading.RLock()
+
+
+class Kind(Enum):
+    """A file format, as a message names it."""
+
+    CHECKPOINT = "a PyTorch file"
+    OLD_CHECKPOINT = "a PyTorch file in the format used before torch 1.6"
+    PICKLE = "a plain pickle"
+    SAFETENSORS = "a safetensors file"
+    NPY = "a NumPy array"
+    NPZ = "a NumPy archive"
+    PARQUET = "a Parquet table"
+    OTHER = "text, or of an unknown format"
+
+
+class FileFault(Exception):
+    """What is wrong with a file, worded to follow its name; `reading` adds the name."""
+
+
+_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_PACKED = "is a compressed archive; unpack it and pass the file inside"
+_PAGE = "is a web page, probably from a failed download; download the file again"
+_IMAGE = "is an image; to audit on images, pass their folder to --data"
+_FOREIGN = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the file itself; run `git lfs pull`",
+    b"\x1f\x8b\x08": _PACKED,
+    b"BZh9": _PACKED,
+    b"\xfd7zXZ": _PACKED,
+    b"\x28\xb5\x2f\xfd": _PACKED,
+    b"7z\xbc\xaf": _PACKED,
+    b"<!DOCTYPE": _PAGE,
+    b"<!doctype": _PAGE,
+    b"<html": _PAGE,
+    b"\x89PNG": _IMAGE,
+    b"\xff\xd8\xff": _IMAGE,
+    b"\x89HDF": "is an HDF5 file; save models with torch.save, and data as .npy or .pt",
+    b"\xd0\xcf\x11\xe0": "is an Excel workbook; save the sheet as CSV",
+}
+_FOREIGN_MEMBERS = {
+    "constants.pkl": "is a TorchScript archive, whose solver loop cannot be observed; save the "
+    "module with torch.save, or its state_dict() and pass --model",
+    "archive_format": "is a torch.export archive, whose solver loop cannot be observed; save "
+    "the module with torch.save, or its state_dict() and pass --model",
+    "workbook.xml": "is an Excel workbook; save the sheet as CSV",
+}
+
+
+def kind_of(path: Path) -> Kind:
+    """The format that the first bytes show; a `FileFault` for those that nothing here reads."""
+    if path.is_dir():
+        raise FileFault("is a folder; pass a file in it, or several to `silva-audit sweep`")
+    if path.exists() and not path.is_file():
+        raise FileFault("is a pipe or a device; save its content to a file first")
+    with path.open("rb") as file:
+        head = file.read(64)
+    if not head:
+        raise FileFault("is empty; save or download it again")
+    if head[8:9] == b"{" and head[4:8] == bytes(4):
+        return Kind.SAFETENSORS
+    for magic, cause in _FOREIGN.items():
+        if head.lstrip().startswith(magic):
+            raise FileFault(cause)
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return _kind_of_archive(path)
+    if head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
+        return Kind.OLD_CHECKPOINT if _TORCH_MAGIC in head else Kind.PICKLE
+    if head.startswith(b"\x93NUMPY"):
+        return Kind.NPY
+    return Kind.PARQUET if head.startswith(b"PAR1\x15") else Kind.OTHER
+
+
+def _kind_of_archive(path: Path) -> Kind:
+    if not zipfile.is_zipfile(path):
+        raise FileFault("is truncated: the end of its archive is missing; save or copy it again")
+    with zipfile.ZipFile(path) as archive:
+        names = {name.split("/", 1)[-1] for name in archive.namelist()}
+    for member, cause in _FOREIGN_MEMBERS.items():
+        if member in names:
+            raise FileFault(cause)
+    if "data.pkl" in names:
+        return Kind.CHECKPOINT
+    if all(name.endswith(".npy") for name in names):
+        return Kind.NPZ
+    raise FileFault("is a zip archive that neither torch.save nor NumPy wrote; unpack it first")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def quoted(name: object) -> str:
+    """A name from a file, cut short and with its control characters escaped."""
+    text = str(name)
+    return repr(text if len(text) <= 100 else text[:97] + "...")
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    every = list(names)
+    rest = f" and {len(every) - most} more" if len(every) > most else ""
+    return ", ".join(map(quoted, every[:most])) + rest
+
+
+def past_limit(what: str, setting: str, limits: Limits) -> FileFault:
+    value = getattr(limits, setting.replace("-", "_"))
+    return FileFault(
+        f"{what}, past the limit {setting} = {value:,}; "
+        "if that is intended, raise it in [tool.silva-audit.limits]"
+    )
+
+
+def check_unpacked(size: int, limits: Limits) -> None:
+    if size > limits.unpacked_mib * MIB:
+        raise past_limit(f"unpacks to {math.ceil(size / MIB):,} MiB", "unpacked-mib", limits)
+
+
+def check_shape(shape: Sequence[int], limits: Limits) -> None:
+    """An empty axis counts as one, or a shape of (10**12, 0) would be free."""
+    if math.prod(max(1, length) for length in shape) > limits.tensor_elements:
+        raise past_limit(f"declares a tensor of shape {tuple(shape)}", "tensor-elements", limits)
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Silences other libraries' warnings and turns any failure into a one-line `AuditError`."""
+    with _TURN, warnings.catch_warnings(action="ignore"):
+        try:
+            yield
+        except AuditError:
+            raise
+        except Exception as error:
+            line = f"{name} {_cause(error)}"
+            raise AuditError("".join(c if c.isprintable() else " " for c in line)) from None
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, FileFault):
+        return str(error)
+    if isinstance(error, FileNotFoundError):
+        return "does not exist; check the path"
+    if isinstance(error, PermissionError):
+        return "cannot be read: permission denied; check its owner and mode"
+    if isinstance(error, MemoryError):
+        return "needs more memory than there is; check that it is not damaged, or split it"
+    return f"is damaged or truncated ({describe(error)}); save or download it again"

@@ -1,0 +1,144 @@
+"""Gives data the number type and the axes that a model's first layer takes."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .files import FileFault, quoted
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+_WEIGHTED = (nn.Linear, *_CONVOLUTIONS, *_EMBEDDINGS)
+_CHANNELS = (1, 3, 4)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One way to hand data to a model. Each note names a step of `apply`."""
+
+    apply: Callable[[Tensor], Tensor] = lambda x: x
+    notes: tuple[str, ...] = ()
+
+    def then(self, step: Callable[[Tensor], Tensor], note: str) -> "Layout":
+        return Layout(lambda x: step(self.apply(x)), (*self.notes, note))
+
+
+class Misfit(FileFault):
+    """The model refused the data, at a layer of another width."""
+
+
+def parameters_of(model: nn.Module) -> list[inspect.Parameter]:
+    """What `forward` takes, looking through `torch.compile`."""
+    return list(inspect.signature(getattr(model, "_orig_mod", model).forward).parameters.values())
+
+
+def first_layer(model: nn.Module) -> nn.Module | None:
+    """A guess: the order of registration need not be that of the calls."""
+    return next((layer for layer in model.modules() if isinstance(layer, _WEIGHTED)), None)
+
+
+def _takes(layer: nn.Module | None, x: Tensor) -> bool:
+    if isinstance(layer, _EMBEDDINGS):
+        return not x.is_floating_point()
+    if not (x.is_floating_point() or x.is_complex()):
+        return False
+    if isinstance(layer, _CONVOLUTIONS):
+        return x.ndim == len(layer.kernel_size) + 2 and x.shape[1] == layer.in_channels
+    return isinstance(layer, nn.Linear) and x.ndim > 1 and x.shape[-1] == layer.in_features
+
+
+def _layouts(x: Tensor, layer: nn.Module | None, flat_first: bool) -> Iterator[Layout]:
+    """The readings of `x`, likeliest first."""
+    given = Layout()
+    if x.is_floating_point() or x.is_complex():
+        base = given
+    elif isinstance(layer, _EMBEDDINGS):
+        yield given.then(Tensor.long, "read as ids")
+        base = given.then(Tensor.double, "whole numbers read as floats")
+    elif x.dtype in (torch.uint8, torch.uint16) and x.ndim > 2:
+        top = torch.iinfo(x.dtype).max
+        base = given.then(lambda x: x.float() / top, f"pixels divided by {top}")
+    else:
+        base = given.then(Tensor.double, "whole numbers read as floats")
+
+    shapes = [base]
+    if x.ndim == 4 and x.shape[3] in _CHANNELS and x.shape[1] not in _CHANNELS:
+        shapes.append(base.then(lambda x: x.movedim(3, 1).contiguous(), "channels moved first"))
+    if x.ndim > 2:
+        flat = shapes[-1].then(lambda x: x.flatten(1), "each sample flattened")
+        shapes.insert(0 if flat_first and isinstance(layer, nn.Linear) else len(shapes), flat)
+    if x.ndim < 4:
+        shapes.append(base.then(lambda x: x.unsqueeze(1), "a channel axis added"))
+    yield from shapes
+    if base is not given:
+        yield given.then(Tensor.long, "read as ids")
+
+
+def fit_layout(
+    sample: Tensor, model: nn.Module, *, alone: bool = True, flat_first: bool = False
+) -> Layout:
+    """How `model` takes data whose first rows are `sample`.
+
+    The first layer's shape settles nearly every case. Otherwise the model is tried on the sample,
+    if that is its `alone` argument, since it may reshape or extend its input before that layer.
+    A failure that is not about a width is left for the audit to report.
+    """
+    layer = first_layer(model)
+    layouts = list(_layouts(sample, layer, flat_first))
+    for layout in layouts:
+        if _takes(layer, layout.apply(sample)):
+            return layout
+    if not alone:
+        return Layout()
+    refusals = []
+    for layout in layouts:
+        if (refusal := _refusal(model, layout.apply(sample))) is None:
+            return layout
+        refusals.append(refusal)
+    if refusals[0]:
+        wide = f"{sample.shape[1]:,} feature(s) a row"
+        has = wide if sample.ndim == 2 else f"samples of shape {tuple(sample.shape[1:])}"
+        raise Misfit(f"has {has}, but {refusals[0]}")
+    return layouts[0]
+
+
+def _refusal(model: nn.Module, x: Tensor) -> str | None:
+    """`None` if `model` runs on `x`; else the width that it wanted, or "" for another fault."""
+    wanted = ""
+    names = {layer: name for name, layer in model.named_modules()}
+
+    def note_width(layer: nn.Module, arguments: tuple[object, ...]) -> None:
+        nonlocal wanted
+        wanted, given = "", arguments[0] if arguments else None
+        if not isinstance(given, Tensor) or not given.is_floating_point() or _takes(layer, given):
+            return
+        if isinstance(layer, nn.Linear):
+            wanted = f"takes {layer.in_features:,} and would get {given.shape[-1]:,}"
+        elif isinstance(layer, _CONVOLUTIONS):
+            axes = ", ".join(["depth", "height", "width"][-len(layer.kernel_size) :])
+            wanted = f"takes samples of shape ({layer.in_channels}, {axes})"
+        else:
+            wanted = "takes whole numbers"
+        wanted = f"the model's layer {quoted(names[layer] or type(layer).__name__)} {wanted}"
+
+    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+    # A model may cache a mask or a state of the sample's size.
+    kept = [(vars(layer), dict(vars(layer))) for layer in names]
+    kept += [(layer._buffers, dict(layer._buffers)) for layer in names]
+    layers = [layer for layer in names if isinstance(layer, _WEIGHTED)]
+    hooks = [layer.register_forward_pre_hook(note_width) for layer in layers]
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            model.eval()(x.to(dtype, copy=True) if x.is_floating_point() else x.clone())
+    except Exception:
+        return wanted
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for table, before in kept:
+            table.clear()
+            table.update(before)
+    return None

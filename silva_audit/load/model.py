@@ -1,0 +1,117 @@
+"""A model file as a module: saved whole, or as weights for a module that the user builds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from silva_networks.solvers import SolverConfig
+
+from ..errors import AuditError
+from ..report import Source
+from ..settings import Limits
+from .arrays import as_tensors, read_safetensors
+from .checkpoint import PICKLED, read_checkpoint
+from .files import FileFault, Kind, kind_of, listed, reading, sha256
+from .usercode import OwnCode, call, import_file, import_home, split_reference
+from .vetting import check_loops, measure, vet
+from .weights import choose, entries, load_weights
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """A module on the CPU, the inputs that were saved beside it, and where it came from."""
+
+    model: nn.Module
+    inputs: object | None
+    source: Source
+
+
+def load_model(
+    path: Path,
+    *,
+    factory: str | None = None,
+    imports: Sequence[Path] = (),
+    key: str | None = None,
+    trust: bool = False,
+    limits: Limits,
+) -> LoadedModel:
+    """Read a model. No code runs but `factory` and `imports`, and the file's own under `trust`."""
+    with reading(path):
+        kind = kind_of(path)
+        if kind not in (*PICKLED, Kind.SAFETENSORS):
+            raise FileFault(
+                f"is {kind.value}, not a model; pass a file that torch.save or safetensors wrote"
+            )
+        modules = [import_file(file) for file in imports]
+        builder = None if factory is None else _builder(factory)
+        own = OwnCode([*modules, builder[0]] if builder else modules)
+        if kind is Kind.SAFETENSORS:
+            saved: Any = read_safetensors(path, limits)
+        else:
+            saved = read_checkpoint(path, kind, own.find, limits, trust=trust)
+        inputs = saved.get("inputs") if isinstance(saved, Mapping) else None
+        if not trust:
+            measure(saved, limits)
+        found = dict(entries(saved))
+        if not found:
+            keys = f" with the keys {listed(saved)}" if isinstance(saved, Mapping) else ""
+            raise FileFault(
+                f"holds a {type(saved).__name__}{keys}, and no module or weights; save the model "
+                "with torch.save, and pass data with --data"
+            )
+        if not trust:
+            vet((found, inputs), own.holds, limits)
+        model, notes = _built(*builder, found, key) if builder else _whole(found, key)
+        for module in model.modules():
+            for value in vars(module).values():
+                if isinstance(value, SolverConfig):
+                    check_loops(vars(value), limits)
+        source = Source(name=path.name, sha256=sha256(path), note="; ".join(notes) or None)
+        return LoadedModel(model, as_tensors(inputs), source)
+
+
+def _builder(factory: str) -> tuple[ModuleType, str]:
+    reference = split_reference(factory)
+    if reference is None:
+        raise AuditError(
+            f"--model {factory} names no function; write FILE.py:FACTORY or PACKAGE.MODULE:FACTORY"
+        )
+    return import_home(reference[0]), reference[1]
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    parallel = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    return model.get_submodule("module") if parallel else model
+
+
+def _whole(found: Mapping[str, Any], key: str | None) -> tuple[nn.Module, list[str]]:
+    modules = {path: value for path, value in found.items() if isinstance(value, nn.Module)}
+    if not modules or (key in found and key not in modules):
+        raise FileFault(
+            "holds only weights (a state dict), not the model that they belong to; pass "
+            "--model FILE.py:FACTORY, a function that builds it"
+        )
+    path, notes = choose(modules, key, "a module")
+    usual = list(modules) == ["model"]
+    return _unwrapped(modules[path]), [] if usual else notes
+
+
+def _built(
+    home: ModuleType, name: str, found: Mapping[str, Any], key: str | None
+) -> tuple[nn.Module, list[str]]:
+    model = call(home, name)
+    if not isinstance(model, nn.Module):
+        raise AuditError(f"--model: {name} returned a {type(model).__name__}; return an nn.Module")
+    model = _unwrapped(model).cpu()
+    stored = {
+        path: value.state_dict() if isinstance(value, nn.Module) else value
+        for path, value in found.items()
+    }
+    notes = [f"built by {Path(home.__file__ or home.__name__).name}:{name}"]
+    if any(isinstance(value, nn.Module) for value in found.values()):
+        notes.append("only the weights of the saved module are used")
+    return model, notes + load_weights(model, stored, key)

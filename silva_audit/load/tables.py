@@ -1,0 +1,121 @@
+"""A table's features as a tensor: without its labels, its index, or any cell that is no number."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+import torch
+from pandas.api.types import is_numeric_dtype
+from torch import Tensor, nn
+
+from .cells import numbers
+from .files import FileFault, listed, quoted
+from .labels import is_label, targets
+from .layout import Misfit, fit_layout
+
+_INDEX_NAMES = ("", "unnamed: 0", "index", "id")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells as read. The frame's index is the row number in the file; a name may be empty."""
+
+    frame: pd.DataFrame
+    names: list[str]
+    decimal_mark: str | None = None
+    notes: list[str] = field(default_factory=list)
+    empty_rows_count: bool = False
+
+    def title(self, column: int) -> str:
+        return quoted(self.names[column]) if self.names[column] else str(column + 1)
+
+    def target_hint(self, column: int) -> str:
+        return f"--target {self.title(column)}"
+
+
+def table_inputs(table: Table, model: nn.Module, target: str | None) -> tuple[Tensor, list[str]]:
+    """The features, (rows, columns), as `model` takes them, and what was done to get them."""
+    present = table.frame.notna()
+    frame = table.frame if table.empty_rows_count else table.frame[present.any(axis=1)]
+    used = present.any().to_numpy()
+    columns = [at for at, name in enumerate(table.names) if name or used[at]]
+    if frame.empty:
+        raise FileFault("has no rows; pass a table with one sample a row")
+    labels = {columns[at] for at in targets(target, [table.names[at] for at in columns])}
+    notes = list(table.notes)
+    if labels:
+        notes.append(f"label column {', '.join(dict.fromkeys(map(table.title, labels)))} left out")
+    if columns[0] not in labels and _is_index(table, frame[columns[0]], columns[0]):
+        notes.append("index column left out")
+        columns = columns[1:]
+    columns = [at for at in columns if at not in labels]
+    if not columns:
+        raise FileFault("has no feature columns; pass a table with one sample a row")
+
+    x = _features(table, frame, columns)
+    whole = x.eq(x.round()).all(0)
+    if whole.all() and x.abs().max() < 2**53:
+        x = x.long()
+    suspect = None if target is not None else _named_label(table, columns)
+    try:
+        layout = fit_layout(x[:2], model)
+    except Misfit as misfit:
+        hint = "--target COLUMN" if suspect is None else table.target_hint(suspect)
+        shown = listed(table.names[at] or at + 1 for at in columns)
+        raise FileFault(
+            f"{misfit}; the columns read are {shown}; name any that hold labels with {hint}"
+        ) from None
+    if suspect is not None:
+        raise FileFault(
+            f"has a column {table.title(suspect)} that looks like labels; pass "
+            f"{table.target_hint(suspect)} to leave it out, or --target none if it is a feature"
+        )
+    if target is None and whole.sum() == 1 and len(columns) > 2:
+        at = int(whole.nonzero())
+        if at in (0, len(columns) - 1) and len(x[:, at].unique()) <= len(x) // 5:
+            title = table.title(columns[at])
+            notes.append(f"column {title} was used as a feature; if it is labels, pass --target")
+    return layout.apply(x), [*notes, *layout.notes]
+
+
+def _is_index(table: Table, values: "pd.Series[float]", column: int) -> bool:
+    """The column that `DataFrame.to_csv` adds, or a running number."""
+    name = table.names[column].lower()
+    if not any(table.names) or name not in _INDEX_NAMES:
+        return False
+    counts = values.is_unique and (not is_numeric_dtype(values) or bool((values % 1 == 0).all()))
+    return counts or name in _INDEX_NAMES[:2]
+
+
+def _named_label(table: Table, columns: list[int]) -> int | None:
+    names = [table.names[at].lower() for at in columns]
+    coordinates = "x" in names and ("z" in names or len(names) > 2)
+    suspects = (
+        at
+        for at, name in zip(columns, names, strict=True)
+        if is_label(name) and not (name == "y" and coordinates)
+    )
+    return next(suspects, None)
+
+
+def _features(table: Table, frame: pd.DataFrame, columns: list[int]) -> Tensor:
+    values = np.empty((len(frame), len(columns)))
+    for at, column in enumerate(columns):
+        cells = frame[column]
+        if isinstance(cells.dtype, pd.CategoricalDtype):
+            spelt = numbers(pd.Series(cells.cat.categories), table.decimal_mark)
+            values[:, at] = np.append(spelt, np.nan)[cells.cat.codes]
+        else:
+            values[:, at] = cells if is_numeric_dtype(cells) else numbers(cells, table.decimal_mark)
+    finite = np.isfinite(values)
+    if finite.all():
+        return torch.from_numpy(values)
+    row, at = divmod(int(finite.argmin()), len(columns))
+    cell, column = frame[columns[at]].iloc[row], columns[at]
+    where = f"row {frame.index[row]}, column {table.title(column)}"
+    if pd.isna(cell) or not str(cell).strip():
+        raise FileFault(f"has an empty cell at {where}; fill it in or remove the row")
+    cure = "correct it or remove the row"
+    if not finite[:, at].any():
+        cure = f"if that column is labels, pass {table.target_hint(column)}"
+    raise FileFault(f"has {quoted(cell)} at {where}, which is not a finite number; {cure}")

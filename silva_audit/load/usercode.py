@@ -1,0 +1,149 @@
+"""Python that the user names on the command line: the only code that a load runs."""
+
+import importlib
+import inspect
+import random
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..errors import AuditError, describe
+from .files import listed, sha256
+
+_REFERENCE = re.compile(r"(.+\.py|[\w.]+):([\w.]+)(?:\(\))?")
+
+
+def split_reference(spec: str) -> tuple[str, str] | None:
+    """The two halves of `file.py:function` or `package.module:function`."""
+    match = _REFERENCE.fullmatch(spec.strip())
+    return (match[1], match[2]) if match else None
+
+
+@contextmanager
+def _running(what: str) -> Iterator[None]:
+    """Seeds the user's code so that runs repeat, and leaves every generator as it was."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            random.seed(0)
+            np.random.seed(0)
+            yield
+    except SystemExit:
+        raise AuditError(
+            f'{what} called sys.exit; put the script\'s own work under if __name__ == "__main__"'
+        ) from None
+    except Exception as error:
+        raise AuditError(f"{what} raised {describe(error)}; run it in Python to see why") from None
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@contextmanager
+def _searching(*folders: Path) -> Iterator[None]:
+    """Puts folders first on `sys.path`, and afterwards last, for imports inside functions."""
+    entries = list(dict.fromkeys(str(folder.resolve()) for folder in folders))
+    sys.path[:0] = entries
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        for entry in entries:
+            sys.path.remove(entry)
+            if entry not in sys.path:
+                sys.path.append(entry)
+
+
+def import_file(path: Path) -> ModuleType:
+    """Runs a file once, under a name of its own, so that two `model.py` do not collide."""
+    if not path.is_file():
+        raise AuditError(f"{path} is not a Python file; check the path")
+    name = f"{path.stem}_{sha256(path)[:12]}".replace(".", "_")
+    known = sys.modules.get(name)
+    if known is not None and known.__file__ == str(path.resolve()):
+        return known
+    loader = SourceFileLoader(name, str(path.resolve()))
+    spec = spec_from_file_location(name, loader.path, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = module_from_spec(spec)
+    try:
+        with _searching(path.parent, Path.cwd()), _running(f"importing {path}"):
+            loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def import_home(home: str) -> ModuleType:
+    if home.endswith(".py"):
+        return import_file(Path(home).expanduser())
+    with _searching(Path.cwd()), _running(f"importing {home}"):
+        return importlib.import_module(home)
+
+
+def call(module: ModuleType, name: str) -> Any:
+    """The result of a function or class of `module`, called without arguments."""
+    home = Path(module.__file__ or module.__name__).name
+    function: Any = module
+    for part in name.split("."):
+        function = getattr(function, part, None)
+    if function is None:
+        defined = [key for key, value in vars(module).items() if _defined_in(module, value)]
+        raise AuditError(f"{home} has no {name!r}; it defines {listed(defined) or 'nothing'}")
+    if isinstance(function, nn.Module) or not callable(function):
+        raise AuditError(f"{home}:{name} is not a function; name one that returns it")
+    try:
+        inspect.signature(function).bind()
+    except TypeError as error:
+        raise AuditError(
+            f"{home}:{name} needs arguments ({error}); name a function that takes none"
+        ) from None
+    with _running(f"{home}:{name}"):
+        return function()
+
+
+def _defined_in(module: ModuleType, value: Any) -> bool:
+    definition = inspect.isclass(value) or inspect.isfunction(value)
+    return definition and value.__module__ == module.__name__
+
+
+def _is_layer(value: Any) -> bool:
+    """Which of torch's own modules are safe is for the allow-list alone to say."""
+    layer = inspect.isclass(value) and issubclass(value, nn.Module)
+    return layer and not value.__module__.startswith("torch.")
+
+
+class OwnCode:
+    """What the user's files add to the allow-list: what they define, and the layers they import."""
+
+    def __init__(self, modules: Iterable[ModuleType] = ()) -> None:
+        self._entries: dict[tuple[str, str], Any] = {}
+        for module in modules:
+            file = Path(module.__file__ or "")
+            stem = file.parent.name if file.stem == "__init__" else file.stem
+            for name, value in vars(module).items():
+                if _defined_in(module, value):
+                    for home in ("__main__", "__mp_main__", stem, module.__name__):
+                        self._entries[home, name] = value
+                elif _is_layer(value):
+                    self._entries[value.__module__, value.__name__] = value
+
+    def find(self, path: str) -> Any:
+        """A file saved as part of a package names `models.net.Net` for `net.py`'s `Net`."""
+        home, _, name = path.rpartition(".")
+        return self._entries.get((home, name)) or self._entries.get((home.split(".")[-1], name))
+
+    def holds(self, value: Any) -> bool:
+        return any(entry is value or entry is type(value) for entry in self._entries.values())

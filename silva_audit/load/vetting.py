@@ -1,0 +1,151 @@
+"""Checks on what a file built, so that calling the model later is as safe as loading it."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping
+from enum import Enum
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from silva_networks.solvers import SolverConfig
+
+from ..errors import describe
+from ..settings import Limits
+from .allowed import HOOKS
+from .files import FileFault, past_limit, quoted
+from .standins import UNTRUSTED, ArrayType, Name, Storage, expect
+
+# Attributes of allowed classes that set the length of a loop.
+_LOOPS = (
+    "max_iter",
+    "backward_max_iter",
+    "history",
+    "phantom_steps",
+    "neumann_terms",
+    "shine_refine_steps",
+    "local_depth",
+    "n_power_iterations",
+    "num_layers",
+)
+_HOOK_TABLES = tuple(name for name in vars(nn.Module()) if name.endswith("_hooks"))
+_MEMBERS = {"_modules": nn.Module, "_parameters": Tensor, "_buffers": Tensor}
+_MOST_REPEATS = 2_000_000
+
+
+def check_loops(attributes: Mapping[str, Any], limits: Limits) -> None:
+    for name in _LOOPS:
+        count = attributes.get(name)
+        if isinstance(count, Tensor | np.ndarray | np.generic) and math.prod(count.shape) == 1:
+            count = count.item()
+        if isinstance(count, int | float) and count > limits.iterations:
+            raise past_limit(f"sets {name} to {count:,}", "iterations", limits)
+
+
+def restore(instance: Any, state: Mapping[Any, Any], limits: Limits) -> None:
+    """Gives a new instance its saved attributes, none of which may replace a method."""
+    cls = type(instance)
+    for name, value in state.items():
+        expect(isinstance(name, str), "an attribute without a name")
+        compiled = name == "_compiled_call_impl" and value is not None
+        if compiled or name.startswith("__") or inspect.isroutine(getattr(cls, name, None)):
+            raise FileFault(f"replaces {quoted(name)} of a {cls.__name__}; {UNTRUSTED}")
+    if cls.__module__.startswith(("torch.", "silva_networks.")):
+        check_loops(state, limits)
+    if cls is SolverConfig:
+        vars(instance).update(vars(_checked_config(state, limits)))
+    elif hasattr(cls, "__setstate__"):
+        instance.__setstate__(dict(state))
+    else:
+        vars(instance).update(state)
+
+
+def _checked_config(state: Mapping[str, Any], limits: Limits) -> SolverConfig:
+    """Unpickling skips the constructor, and with it every check of the values."""
+    measure(state, limits)
+    try:
+        return SolverConfig(**state)
+    except (TypeError, ValueError) as error:
+        raise FileFault(
+            f"holds invalid solver settings ({describe(error)}); correct them and save it again"
+        ) from None
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list | tuple | set | frozenset):
+        return value
+    if isinstance(value, type | Enum) or inspect.isroutine(value):
+        return ()
+    return getattr(value, "__dict__", {}).values()
+
+
+def measure(root: Any, limits: Limits, check: Callable[[Any], None] = lambda _: None) -> None:
+    """Refuses cycles, deep nesting, and sharing that multiplies the work of whoever walks `root`.
+
+    Forty lists that each hold the previous one twice take 200 bytes and have 2**40 leaves.
+    """
+    known: dict[int, tuple[int, int] | None] = {}
+    repeats = 0
+
+    def visit(value: Any, depth: int) -> tuple[int, int]:
+        """The height of `value`, and its size with every shared part counted at each use."""
+        nonlocal repeats
+        if value is None or isinstance(value, str | int | float):
+            return 0, 1
+        if id(value) in known:
+            if (seen := known[id(value)]) is None:
+                raise FileFault(f"holds a {type(value).__name__} that contains itself; {UNTRUSTED}")
+            height, size = seen
+            repeats += size - 1
+        else:
+            height, size = 1, 1
+            known[id(value)] = None
+            check(value)
+            for part in _parts(value) if depth < limits.nesting else ():
+                below, count = visit(part, depth + 1)
+                height, size = max(height, below + 1), size + count
+            known[id(value)] = height, size
+        if depth + height > limits.nesting:
+            raise past_limit("is nested too deeply", "nesting", limits)
+        if repeats > _MOST_REPEATS:
+            raise FileFault(
+                f"repeats shared parts past the limit of {_MOST_REPEATS:,}; {UNTRUSTED}"
+            )
+        return height, size
+
+    visit(root, 0)
+
+
+def vet(root: Any, is_own: Callable[[Any], bool], limits: Limits) -> None:
+    """Checks the part of a file that will be used: a model, weights or inputs."""
+
+    def check(value: Any) -> None:
+        if isinstance(value, Name):
+            raise FileFault(f"uses {quoted(value.path)} in the model or its inputs; {UNTRUSTED}")
+        expect(not isinstance(value, Storage | ArrayType), "a storage outside a tensor")
+        if isinstance(value, nn.Module):
+            _check_module(value, is_own)
+
+    measure(root, limits, check)
+
+
+def _check_module(module: nn.Module, is_own: Callable[[Any], bool]) -> None:
+    attributes, name = vars(module), type(module).__name__
+    expect(type(attributes.get("training")) is bool, f"a {name} without its attributes")
+    for table in (*_MEMBERS, *_HOOK_TABLES):
+        expect(isinstance(attributes.get(table), dict), f"a {name} without {table}")
+    for table, kind in _MEMBERS.items():
+        for key, member in attributes[table].items():
+            fits = isinstance(key, str) and (member is None or isinstance(member, kind))
+            expect(fits, f"a {name} with a stray entry in {table}")
+    for table in _HOOK_TABLES:
+        for hook in attributes[table].values():
+            inner = getattr(hook, "hook", hook) if type(hook) in HOOKS else hook
+            if type(inner) not in HOOKS and not is_own(inner):
+                raise FileFault(
+                    f"has a hook in {table} of a {name} that is not spectral or weight "
+                    f"normalisation; remove it before saving, or, {UNTRUSTED}"
+                )

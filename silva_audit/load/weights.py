@@ -1,0 +1,192 @@
+"""Finds a model's weights in a checkpoint, and puts them into the module that a factory built."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .files import FileFault, listed, quoted
+
+_USUAL = ("", "model", "state_dict", "model_state_dict", "model_state", "net", "network", "module")
+_AVERAGED = re.compile(r"(?<![a-z])(ema|swa|averaged?|avg|shadow)", re.IGNORECASE)
+_WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_COUNTERS = ("n_averaged", "num_updates", "initted", "step", "decay")
+_CASTS = {
+    torch.float64: nn.Module.double,
+    torch.float32: nn.Module.float,
+    torch.float16: nn.Module.half,
+    torch.bfloat16: nn.Module.bfloat16,
+}
+_DEEPEST = 4
+
+Weights = dict[str, Any]
+
+
+def entries(saved: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Every module and every dict of tensors in a checkpoint, under its dotted key."""
+    if isinstance(saved, nn.Module):
+        yield path, saved
+    elif isinstance(saved, Mapping | list | tuple) and depth <= _DEEPEST:
+        items = saved.items() if isinstance(saved, Mapping) else enumerate(saved)
+        weights = {}
+        for key, value in items:
+            if isinstance(value, Tensor) or str(key).endswith("_extra_state"):
+                weights[key] = value
+            elif depth or key != "inputs":
+                yield from entries(value, _joined(path, str(key)), depth + 1)
+        if not depth:
+            weights.pop("inputs", None)
+        if weights and all(isinstance(key, str) for key in weights):
+            yield path, weights
+
+
+def _joined(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+def _within(path: str, key: str) -> bool:
+    return path == key or path.startswith(f"{key}.")
+
+
+def choose(paths: Iterable[str], key: str | None, what: str) -> tuple[str, list[str]]:
+    """The copy that `key` names, or else the trained one, and what to say about the choice."""
+    every = list(paths)
+    options = every if key is None else [path for path in every if _within(path, key)]
+    if not options:
+        raise FileFault(f"has no {what} under --key {quoted(key)}; choose from {listed(every)}")
+    options = [key] if key in options else options
+    options = [path for path in options if not _AVERAGED.search(path)] or options
+    options = [path for path in options if set(path.split(".")) <= set(_USUAL)] or options
+    if len(options) > 1:
+        raise FileFault(f"holds {what} under each of {listed(options)}; choose one with --key")
+    chosen = options[0]
+    averaged = "the EMA copy, " if _AVERAGED.search(chosen) else ""
+    notes = [f"{averaged}{what} under {quoted(chosen)}"] if chosen else []
+    if others := [path for path in every if path != chosen]:
+        ema = " (EMA)" if any(map(_AVERAGED.search, others)) and len(others) == 1 else ""
+        notes.append(f"not used: {listed(others)}{ema}; --key chooses")
+    return chosen, notes
+
+
+def _bare(name: str) -> str:
+    """A weight's name without the parts that DataParallel, torch.compile and FSDP add."""
+    *owners, leaf = name.split(".")
+    return _joined(*(owner for owner in owners if owner not in _WRAPPERS), leaf)
+
+
+@dataclass(frozen=True)
+class _Copy:
+    """The weights under one prefix of one dict; `found` of them have a name of the model's."""
+
+    entry: str
+    prefix: str
+    weights: Weights
+    found: int
+
+    @property
+    def path(self) -> str:
+        return _joined(self.entry, self.prefix.rstrip("."))
+
+
+def _copies(entry: str, weights: Weights, wanted: Mapping[str, str]) -> Iterator[_Copy]:
+    found: Counter[str] = Counter({"": 0})
+    for name in weights:
+        parts = _bare(name).split(".")
+        for cut in range(min(len(parts), _DEEPEST)):
+            if ".".join(parts[cut:]) in wanted:
+                found["".join(f"{part}." for part in parts[:cut])] += 1
+    for prefix, count in found.items():
+        yield _Copy(entry, prefix, weights, count)
+
+
+def load_weights(model: nn.Module, stored: Mapping[str, Weights], key: str | None) -> list[str]:
+    """Fills `model` from the dict of `stored` that fits it, and says which that was."""
+    names = list(model.state_dict())
+    wanted = {_bare(name): name for name in names}
+    copies = [copy for entry in stored for copy in _copies(entry, stored[entry], wanted)]
+    asked = [copy for copy in copies if key is None or _within(copy.path, key)]
+    # An unknown key leaves nothing, and `choose` then lists what fits.
+    best = max(copy.found for copy in asked or copies)
+    if best == 0:
+        largest = max(asked or copies, key=lambda copy: len(copy.weights))
+        fitting = {largest.path: largest}
+    else:
+        fitting = {copy.path: copy for copy in copies if copy.found >= best}
+    path, notes = choose(fitting, key, "weights")
+    copy = fitting[path]
+
+    rivals = tuple(c.prefix for c in fitting.values() if c.entry == copy.entry and c is not copy)
+    state, beside = {}, []
+    for name, value in copy.weights.items():
+        bare = _bare(name)
+        inside = bare.removeprefix(copy.prefix)
+        if bare.startswith(copy.prefix) and inside in wanted:
+            exact = name.removeprefix(copy.prefix)
+            state[exact if exact != wanted[inside] and exact in names else wanted[inside]] = value
+        elif bare.startswith(tuple(filter(None, rivals))) or bare.split(".")[-1] in _COUNTERS:
+            continue
+        elif bare.startswith(copy.prefix):
+            state[inside] = value
+        elif key != path and "" not in rivals:
+            beside.append(name)
+    if beside:
+        raise FileFault(
+            f"has extra keys beside the model's: {listed(beside)}; if they are no part of it, "
+            f"pass --key {quoted(path)}"
+        )
+    wrappers = {part for name in copy.weights for part in name.split(".")[:-1]}
+    wrappers -= {part for name in names for part in name.split(".")}
+    notes += [f"prefix '{part}.' removed" for part in _WRAPPERS if part in wrappers]
+    return notes + _fill(model, state)
+
+
+def _fill(model: nn.Module, state: Weights) -> list[str]:
+    held = model.state_dict(keep_vars=True)
+    pairs = {
+        name: (held[name], value)
+        for name, value in state.items()
+        if isinstance(held.get(name), Tensor) and isinstance(value, Tensor)
+    }
+    misfits = [
+        f"{quoted(name)} is {tuple(theirs.shape)} in the file and {tuple(ours.shape)} in the model"
+        for name, (ours, theirs) in pairs.items()
+        if not nn.parameter.is_lazy(ours) and ours.numel() and ours.shape != theirs.shape
+    ]
+    cure = "make --model build the architecture that was trained"
+    if misfits:
+        more = f" and {len(misfits) - 3} more differ" if len(misfits) > 3 else ""
+        raise FileFault(f"does not fit the model: {', '.join(misfits[:3])}{more}; {cure}")
+    notes = _keep_precision(model, list(pairs.values()))
+    try:
+        missing, extra = model.load_state_dict(state, strict=False)
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())[:300]
+        raise FileFault(f"does not fit the model: {cause}; {cure}") from None
+    # safetensors keeps a tied weight under only one of its names.
+    loaded = {id(ours) for ours, _ in pairs.values()}
+    missing = [name for name in missing if id(held.get(name)) not in loaded]
+    if faults := [
+        f"{kind} keys {listed(names, 12)}"
+        for kind, names in (("missing", missing), ("extra", extra))
+        if names
+    ]:
+        raise FileFault(f"does not fit the model: {'; '.join(faults)}; {cure}")
+    return notes
+
+
+def _keep_precision(model: nn.Module, pairs: list[tuple[Tensor, Tensor]]) -> list[str]:
+    """`load_state_dict` would round the weights, and the audit would judge another model."""
+    inexact = [pair for pair in pairs if all(t.is_floating_point() or t.is_complex() for t in pair)]
+    if all(ours.dtype == theirs.dtype for ours, theirs in inexact):
+        return []
+    for ours, theirs in inexact:
+        ours.data = ours.data.to(theirs.dtype)
+    dtypes = {theirs.dtype for _, theirs in inexact}
+    if len(dtypes) == 1 and (cast := _CASTS.get(next(iter(dtypes)))):
+        cast(model)  # Reaches the buffers that a state dict leaves out.
+    names = sorted(str(dtype).removeprefix("torch.") for dtype in dtypes)
+    return [f"kept in {' and '.join(names)}, as stored"]
