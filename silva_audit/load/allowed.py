@@ -40,7 +40,8 @@ _ACTIVATIONS = """
     tanh tanhshrink
 """
 _ELEMENTWISE = """
-    abs asinh atan celu clone cos erf exp log1p neg relu selu sigmoid sign sin square tanh
+    abs asinh atan celu clone cos erf exp hardshrink log1p neg relu selu sigmoid sign sin square
+    tanh
 """
 _TORCH = {
     "torch.nn": _LAYERS,

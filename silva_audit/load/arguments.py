@@ -4,16 +4,17 @@ from collections.abc import Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ..settings import MIB
 from .arrays import as_tensors
 from .batches import Batches
 from .files import FileFault, listed
 from .labels import is_label, targets
-from .layout import Misfit, fit_layout, parameters_of
+from .layout import Layout, Misfit, fit_layout, parameters_of
 
-_EAGER_BYTES = 64 * MIB
+# A larger array that needs converting is converted a batch at a time.
+_EAGER_ELEMENTS = 2**22
 _LAZY_BATCH = 256
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -38,38 +39,37 @@ def arguments(saved: Any, model: nn.Module, target: str | None, batch_size: int 
 
 
 def _columns(x: Tensor, model: nn.Module, target: str | None, batch_size: int | None) -> Prepared:
-    if x.ndim != 2 and target is not None:
-        raise FileFault(
-            f"holds one array of shape {tuple(x.shape)}, with no columns; drop --target"
-        )
-    labels = targets(target, [""] * x.shape[1]) if target is not None else []
-    if not labels:
+    if target is None:
         return _fitted(x, model, batch_size)
-    fitted, notes = _fitted(x[:, [at for at in range(x.shape[1]) if at not in labels]], model, None)
-    return fitted, [f"label column {', '.join(str(at + 1) for at in labels)} left out", *notes]
+    labels = targets(target, [""] * x.shape[1] if x.ndim == 2 else [])
+    kept = [at for at in range(x.shape[1] if labels else 0) if at not in labels]
+    note = f"label column {', '.join(str(at + 1) for at in labels)} left out"
+    return _fitted(x, model, batch_size, Layout(lambda x: x[:, kept], (note,)) if labels else None)
 
 
-def _fitted(x: Tensor, model: nn.Module, batch_size: int | None) -> Prepared:
+def _fitted(
+    x: Tensor, model: nn.Module, batch_size: int | None, start: Layout | None = None
+) -> Prepared:
     if x.ndim == 0 or x.numel() == 0:
         raise FileFault(f"holds no samples (shape {tuple(x.shape)}); save one sample a row")
     if not _is_dense(x):
         return x, []
     try:
-        layout = fit_layout(x[:2], model)
+        layout = fit_layout(x[:2], model, start=start)
     except Misfit as misfit:
         cure = "pass the data that the model was trained for"
         if x.ndim == 2:
             cure = "if a column holds labels, pass --target first, last or its position from 1"
         raise FileFault(f"{misfit}; {cure}") from None
     notes = list(layout.notes)
-    if not notes or (x.nbytes <= _EAGER_BYTES and batch_size is None) or x.ndim < 3:
+    if not notes or x.numel() <= _EAGER_ELEMENTS:
         return layout.apply(x), notes
     size = batch_size or _LAZY_BATCH
-    return Batches(len(x), size, lambda start, stop: layout.apply(x[start:stop])), notes
+    return Batches(len(x), size, lambda first, stop: layout.apply(x[first:stop])), notes
 
 
 def _is_dense(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.ndim > 0 and str(x.layout) == "torch.strided"
+    return isinstance(x, Tensor) and x.ndim > 0 and x.layout is torch.strided
 
 
 def _beside_others(x: Any, model: nn.Module) -> Prepared:
@@ -91,8 +91,8 @@ def _positional(
     notes = [f"item {at + 1} left out as labels" for at in labels]
     kept = [item for at, item in enumerate(items) if at not in labels]
     unbounded = any(parameter.kind is Parameter.VAR_POSITIONAL for parameter in parameters)
-    alike = len(kept) > 1 and len({getattr(item, "shape", None) for item in kept}) == 1
-    if not kept or (len(kept) > len(parameters) + 1 and not unbounded) or (alike and len(kept) > 3):
+    tensors = any(isinstance(item, Tensor | list | tuple | dict) for item in kept)
+    if not tensors or (len(kept) > len(parameters) + 1 and not unbounded):
         raise FileFault(
             f"holds a list of {len(kept):,} items, which are not forward's arguments; join "
             "samples into one tensor with torch.stack or torch.cat"
@@ -114,6 +114,8 @@ def _keywords(
     if "inputs" in saved and "model" in saved:
         return arguments(saved["inputs"], model, target, batch_size)
     keys = list(saved)
+    if len(keys) == 1 and target is not None and target != keys[0]:
+        return arguments(saved[keys[0]], model, target, batch_size)
     labels = [keys[at] for at in targets(target, list(map(str, keys)))]
     labels += [key for key in keys if key not in labels and key not in named and is_label(key)]
     notes = [f"left out as labels: {listed(labels)}"] if labels else []

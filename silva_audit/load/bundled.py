@@ -7,6 +7,7 @@ from torch import nn
 
 from silva_networks.datasets import load_tabular_dataset, tabular_to_silva_graph
 from silva_networks.layers import GraphAttentionLocal, GraphLocal
+from silva_networks.presets import SILVAMolecularRegressor
 
 from ..report import Data
 from .files import FileFault
@@ -43,9 +44,12 @@ def bundled_inputs(spec: str, model: nn.Module) -> tuple[object, Data]:
     scale = f"raw features ({name}:standardised scales them)"
     notes = [table.info.copy, "features standardised" if standardised else scale]
     layer = first_layer(model)
-    if isinstance(layer, nn.Embedding):
-        raise FileFault("holds measurements, and the model embeds ids; pass its own data as .pt")
-    if name == "digits" and isinstance(layer, nn.Conv2d):
+    if isinstance(model, SILVAMolecularRegressor):
+        raise FileFault(
+            "is a table, and the model takes molecules; save a dict with x, edge_index, edge_attr "
+            "and batch, and pass that file"
+        )
+    if name == "digits" and isinstance(layer, nn.Conv2d) and layer.in_channels in (1, 3):
         x = x.view(-1, 1, 8, 8).repeat(1, layer.in_channels, 1, 1)
         notes.append(f"as 8x8 images with {layer.in_channels} channel(s)")
     try:

@@ -2,6 +2,7 @@
 
 import csv
 from collections import Counter
+from collections.abc import Iterable
 from itertools import chain, islice
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from .tables import Table
 
 _HEAD = 2**20
 _ROWS = 200
+_SNIFFED = 20_000
 _MISSING = frozenset(["na", "nan", "n/a", "#n/a", "null", "none", "?", "-", "inf", "-inf"])
 _UNKNOWN = (
     "is not a table or any other kind of data read here; pass .pt, .npy, .npz, safetensors, "
@@ -80,8 +82,8 @@ def _delimiter(lines: list[str]) -> str:
     body = [line.strip(" \n") for line in lines if any(map(str.isdigit, line))]
     if not body:
         raise FileFault("holds no row of numbers; pass a table with one sample a row")
-    last = body[len(body) // 2 :][-10:]
-    sample = "\n".join(" ".join(filter(None, line[:2000].split(" "))) for line in last)
+    last = body[len(body) // 2 :][-max(2, min(10, _SNIFFED // len(body[-1]))) :]
+    sample = "\n".join(" ".join(filter(None, line.split(" "))) for line in last)
     found = Sniffer().sniff(sample, delimiters=list(",;\t| "))
     return found.delimiter if found and found.delimiter else ","
 
@@ -114,7 +116,9 @@ def _header(rows: list[Row]) -> tuple[Row, int]:
         if not header and _numbered(cells, width, islice(rows, at + 1, None)):
             return row[: _extent(row)], at + 1
         named = numeric == 0 or (not header and any(map(is_label, cells)))
-        if named and not missing and len(cells) >= max(width - 1, min(width, 2)):
+        # Of two such rows the first was a title, if it is narrower or stands apart.
+        better = len(cells) > sum(map(bool, header)) or at > start
+        if named and better and not missing and len(cells) >= max(width - 1, min(width, 2)):
             header, start = row[: _extent(row)], at + 1
             header[0] = header[0].lstrip("# ")
             header = header[1:] if row[0] == "#" and len(header) > width else header
@@ -123,7 +127,7 @@ def _header(rows: list[Row]) -> tuple[Row, int]:
     raise FileFault("holds no row of numbers; pass a table with one sample a row")
 
 
-def _numbered(cells: Row, width: int, below: "islice[Row]") -> bool:
+def _numbered(cells: Row, width: int, below: Iterable[Row]) -> bool:
     """Whether these are the names 0, 1, 2, ... that pandas gives to unnamed columns."""
     counting = len(cells) >= max(2, width - 1) and cells == [str(n) for n in range(len(cells))]
     if counting and len(cells) == width and all(c.isdigit() for row in below for c in row if c):

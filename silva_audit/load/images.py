@@ -97,7 +97,7 @@ def image_inputs(
         return torch.stack([_decode(file, channels) for file in files[start:stop]])
 
     try:
-        layout = fit_layout(read(0, 2), model, flat_first=True)
+        layout = fit_layout(read(0, 2), model)
     except Misfit as misfit:
         raise FileFault(f"{misfit}; resize the images as in training") from None
     kind = {1: "gray", 3: "RGB", 4: "RGBA"}[channels]

@@ -34,6 +34,8 @@ def _positions(word: str, names: Sequence[str]) -> list[int]:
     number = {"first": "1", "last": "-1"}.get(word.lower(), word)
     if number.removeprefix("-").isdecimal() and 0 < abs(int(number)) <= len(names):
         return [int(number) - 1 if int(number) > 0 else len(names) + int(number)]
+    if not names:
+        raise FileFault("holds one array that has no columns for --target; leave --target out")
     named = f"one of {listed(names, 12)}, " if any(names) else ""
     raise FileFault(
         f"has no {quoted(word)} for --target; give {named}first, last, or a position from 1 to "

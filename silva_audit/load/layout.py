@@ -1,7 +1,8 @@
 """Gives data the number type and the axes that a model's first layer takes."""
 
 import inspect
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -47,60 +48,55 @@ def _takes(layer: nn.Module | None, x: Tensor) -> bool:
         return False
     if isinstance(layer, _CONVOLUTIONS):
         return x.ndim == len(layer.kernel_size) + 2 and x.shape[1] == layer.in_channels
-    return isinstance(layer, nn.Linear) and x.ndim > 1 and x.shape[-1] == layer.in_features
+    return isinstance(layer, nn.Linear) and x.shape[-1:] == (layer.in_features,)
 
 
-def _layouts(x: Tensor, layer: nn.Module | None, flat_first: bool) -> Iterator[Layout]:
-    """The readings of `x`, likeliest first."""
-    given = Layout()
+def _layouts(x: Tensor, layer: nn.Module | None, start: Layout) -> list[Layout]:
+    """The readings of `x`, which `start` made, likeliest first."""
+    ids = [start.then(Tensor.long, "read as ids")]
     if x.is_floating_point() or x.is_complex():
-        base = given
-    elif isinstance(layer, _EMBEDDINGS):
-        yield given.then(Tensor.long, "read as ids")
-        base = given.then(Tensor.double, "whole numbers read as floats")
+        base, ids = start, []
     elif x.dtype in (torch.uint8, torch.uint16) and x.ndim > 2:
         top = torch.iinfo(x.dtype).max
-        base = given.then(lambda x: x.float() / top, f"pixels divided by {top}")
+        base = start.then(lambda x: x.float() / top, f"pixels divided by {top}")
     else:
-        base = given.then(Tensor.double, "whole numbers read as floats")
+        base = start.then(Tensor.double, "whole numbers read as floats")
 
-    shapes = [base]
+    # A vector of numbers is one feature a sample, though a Linear would take it as one sample.
+    shapes = [] if x.ndim == 1 and isinstance(layer, nn.Linear) else [base]
     if x.ndim == 4 and x.shape[3] in _CHANNELS and x.shape[1] not in _CHANNELS:
         shapes.append(base.then(lambda x: x.movedim(3, 1).contiguous(), "channels moved first"))
     if x.ndim > 2:
-        flat = shapes[-1].then(lambda x: x.flatten(1), "each sample flattened")
-        shapes.insert(0 if flat_first and isinstance(layer, nn.Linear) else len(shapes), flat)
+        shapes.append(shapes[-1].then(lambda x: x.flatten(1), "each sample flattened"))
     if x.ndim < 4:
         shapes.append(base.then(lambda x: x.unsqueeze(1), "a channel axis added"))
-    yield from shapes
-    if base is not given:
-        yield given.then(Tensor.long, "read as ids")
+    return ids + shapes if isinstance(layer, _EMBEDDINGS) else shapes + ids
 
 
 def fit_layout(
-    sample: Tensor, model: nn.Module, *, alone: bool = True, flat_first: bool = False
+    sample: Tensor, model: nn.Module, *, alone: bool = True, start: Layout | None = None
 ) -> Layout:
-    """How `model` takes data whose first rows are `sample`.
+    """How `model` takes data whose first rows are `sample`, after the steps of `start`.
 
-    The first layer's shape settles nearly every case. Otherwise the model is tried on the sample,
+    Rows of the first Linear's width settle most cases. Otherwise the model is tried on the sample,
     if that is its `alone` argument, since it may reshape or extend its input before that layer.
     A failure that is not about a width is left for the audit to report.
     """
-    layer = first_layer(model)
-    layouts = list(_layouts(sample, layer, flat_first))
-    for layout in layouts:
-        if _takes(layer, layout.apply(sample)):
-            return layout
+    start, layer = start or Layout(), first_layer(model)
+    x = start.apply(sample)
+    layouts = _layouts(x, layer, start)
     if not alone:
-        return Layout()
+        return next((it for it in layouts if _takes(layer, it.apply(sample))), start)
+    if isinstance(layer, nn.Linear) and _takes(layer, layouts[0].apply(sample)):
+        return layouts[0]
     refusals = []
     for layout in layouts:
         if (refusal := _refusal(model, layout.apply(sample))) is None:
             return layout
         refusals.append(refusal)
     if refusals[0]:
-        wide = f"{sample.shape[1]:,} feature(s) a row"
-        has = wide if sample.ndim == 2 else f"samples of shape {tuple(sample.shape[1:])}"
+        shape = tuple(x.shape[1:])
+        has = f"{math.prod(shape)} feature(s) a row" if x.ndim < 3 else f"samples of shape {shape}"
         raise Misfit(f"has {has}, but {refusals[0]}")
     return layouts[0]
 
@@ -116,7 +112,9 @@ def _refusal(model: nn.Module, x: Tensor) -> str | None:
         if not isinstance(given, Tensor) or not given.is_floating_point() or _takes(layer, given):
             return
         if isinstance(layer, nn.Linear):
-            wanted = f"takes {layer.in_features:,} and would get {given.shape[-1]:,}"
+            wanted = f"takes {layer.in_features}"
+            if given.shape[-1] != x.shape[-1]:
+                wanted += f" and would get {given.shape[-1]}"
         elif isinstance(layer, _CONVOLUTIONS):
             axes = ", ".join(["depth", "height", "width"][-len(layer.kernel_size) :])
             wanted = f"takes samples of shape ({layer.in_channels}, {axes})"

@@ -135,7 +135,7 @@ def fill_array(array: np.ndarray[Any, Any], state: Any, limits: Limits) -> None:
     check_shape(_shape(shape), limits)
     expect(isinstance(kind, ArrayType) and type(data) is bytes, "a bad NumPy array")
     expect(math.prod(shape) * kind.dtype.itemsize == len(data), "a NumPy array of another size")
-    array.__setstate__((1, shape, kind.dtype, fortran is True, data))
+    array.__setstate__((1, shape, kind.dtype, fortran, data))
 
 
 def _annotate(tensor: Tensor, state: Any) -> Tensor:

@@ -15,10 +15,10 @@ from typing import IO, Any
 import numpy as np
 
 from ..settings import MIB, Limits
-from .allowed import BOOKKEEPING, allowed
+from .allowed import BOOKKEEPING, HOOKS, allowed
 from .files import FileFault, past_limit, quoted
 from .standins import DTYPES, UNTRUSTED, ArrayType, Name, StandIns, as_key, expect, fill_array
-from .vetting import restore
+from .vetting import measure, restore, runs_code
 
 _LITERALS = frozenset(
     ["BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINSTRING"]
@@ -74,7 +74,7 @@ class Unpickler:
         self._own = own
         self._limits = limits
         self._standins = StandIns(limits).by_path
-        self._copies_left = 8 * size + 2**16
+        self._copies_left = 8 * size + 2**20
         self._unbuilt: dict[int, Any] = {}
         self._own_classes: set[type] = set()
 
@@ -148,7 +148,7 @@ class Unpickler:
             if issubclass(maker.cls, Enum):
                 return maker.cls(as_key(arguments[0]))
             if not arguments and (op == "NEWOBJ" or maker.path == "types.SimpleNamespace"):
-                instance: Any = maker.cls.__new__(maker.cls)  # type: ignore[call-overload]
+                instance: Any = maker.cls.__new__(maker.cls)
                 self._unbuilt[id(instance)] = instance
                 return instance
         name = maker.path if isinstance(maker, Name) else getattr(maker, "__name__", "a value")
@@ -161,6 +161,8 @@ class Unpickler:
             if type(target) in self._own_classes:
                 # The user's code may keep a class, such as its choice of normalisation.
                 state = {k: v.cls or v if isinstance(v, Name) else v for k, v in state.items()}
+            elif runs_code(type(target)) and type(target) not in HOOKS:
+                self._copies_left -= measure(state, self._limits)
             restore(target, state, self._limits)
         elif type(target) is np.ndarray:
             fill_array(target, state, self._limits)

@@ -43,6 +43,12 @@ def check_loops(attributes: Mapping[str, Any], limits: Limits) -> None:
             raise past_limit(f"sets {name} to {count:,}", "iterations", limits)
 
 
+def runs_code(cls: type) -> bool:
+    """Whether restoring an instance goes through its attributes, rather than just storing them."""
+    usual = nn.Module.__setstate__
+    return cls is SolverConfig or getattr(cls, "__setstate__", usual) is not usual
+
+
 def restore(instance: Any, state: Mapping[Any, Any], limits: Limits) -> None:
     """Gives a new instance its saved attributes, none of which may replace a method."""
     cls = type(instance)
@@ -53,17 +59,19 @@ def restore(instance: Any, state: Mapping[Any, Any], limits: Limits) -> None:
             raise FileFault(f"replaces {quoted(name)} of a {cls.__name__}; {UNTRUSTED}")
     if cls.__module__.startswith(("torch.", "silva_networks.")):
         check_loops(state, limits)
+        # Such as a pooling or a weight that is looked up by its name.
+        special = any(isinstance(it, str) and it.startswith("__") for it in state.values())
+        expect(not special, f"a {cls.__name__} that names a special method")
     if cls is SolverConfig:
-        vars(instance).update(vars(_checked_config(state, limits)))
+        vars(instance).update(vars(_checked_config(state)))
     elif hasattr(cls, "__setstate__"):
         instance.__setstate__(dict(state))
     else:
         vars(instance).update(state)
 
 
-def _checked_config(state: Mapping[str, Any], limits: Limits) -> SolverConfig:
+def _checked_config(state: Mapping[str, Any]) -> SolverConfig:
     """Unpickling skips the constructor, and with it every check of the values."""
-    measure(state, limits)
     try:
         return SolverConfig(**state)
     except (TypeError, ValueError) as error:
@@ -82,10 +90,11 @@ def _parts(value: Any) -> Iterable[Any]:
     return getattr(value, "__dict__", {}).values()
 
 
-def measure(root: Any, limits: Limits, check: Callable[[Any], None] = lambda _: None) -> None:
+def measure(root: Any, limits: Limits, check: Callable[[Any], None] = lambda _: None) -> int:
     """Refuses cycles, deep nesting, and sharing that multiplies the work of whoever walks `root`.
 
-    Forty lists that each hold the previous one twice take 200 bytes and have 2**40 leaves.
+    Returns the number of values in it. Forty lists that each hold the previous one twice take
+    200 bytes and have 2**40.
     """
     known: dict[int, tuple[int, int] | None] = {}
     repeats = 0
@@ -116,7 +125,7 @@ def measure(root: Any, limits: Limits, check: Callable[[Any], None] = lambda _: 
             )
         return height, size
 
-    visit(root, 0)
+    return visit(root, 0)[1]
 
 
 def vet(root: Any, is_own: Callable[[Any], bool], limits: Limits) -> None:

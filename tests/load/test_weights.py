@@ -1,0 +1,216 @@
+import argparse
+import random
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file, save_model
+from torch import nn
+
+import silva_networks as silva
+
+CODE = """
+import random, warnings
+import numpy, torch
+from torch import nn
+import silva_networks as silva
+
+def make():
+    warnings.warn("noise")
+    net = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+    net.register_buffer("mask", torch.rand(4), persistent=False)
+    net.draws = random.random(), numpy.random.rand()
+    return net
+
+def tied():
+    net = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    net[1].weight = net[0].weight
+    return net
+
+def linked():
+    return silva.SILVACortexNetwork(
+        [silva.SILVACortexLayer(3, 3), silva.SILVACortexLayer(3, 3)], links=nn.Linear(3, 3)
+    )
+
+def sized(width): ...
+def nothing(): ...
+def broken(): raise ValueError("no config")
+"""
+
+
+def trained():
+    return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2)).state_dict()
+
+
+def under(prefix, weights):
+    return {prefix + name: value for name, value in weights.items()}
+
+
+def same(model, weights):
+    torch.testing.assert_close(dict(model.state_dict()), dict(weights), rtol=0, atol=0)
+    return True
+
+
+@pytest.fixture
+def built(write, model_in):
+    code = write("net.py", CODE)
+    return lambda path, name="make", **options: model_in(path, factory=f"{code}:{name}", **options)
+
+
+CHECKPOINTS = {
+    "plain": (lambda w: w, "built by net.py:make"),
+    "with numbers": (lambda w: {**w, "epoch": 3}, "built by"),
+    "nested": (lambda w: {"net": w, "args": argparse.Namespace(lr=np.float32(1))}, "'net'"),
+    "any key": (lambda w: {"run": {"best": w}, "loss": torch.ones(1)}, "'run.best'"),
+    "in a list": (lambda w: [w, {"state": {0: {"exp_avg": torch.ones(1)}}}], "'0'"),
+    "DataParallel": (lambda w: {"state_dict": under("module.", w)}, "prefix 'module.' removed"),
+    "compiled": (lambda w: under("module._orig_mod.", w), "prefix '_orig_mod.' removed"),
+    "Lightning": (lambda w: {"state_dict": under("model.", w), "epoch": 1}, "'state_dict.model'"),
+    "beside EMA": (lambda w: {"ema": trained(), "model": w}, "not used: 'ema' (EMA)"),
+    "EMA prefix": (lambda w: under("ema.", trained()) | under("deq.", w), "not used: 'ema'"),
+    "EMA beside bare": (lambda w: under("ema.", trained()) | w, "not used: 'ema'"),
+    "only EMA": (
+        lambda w: {"model_ema": under("module.", w) | {"n_averaged": torch.tensor(2)}},
+        "the EMA copy",
+    ),
+    "beside another model": (lambda w: {"d": nn.Linear(2, 2).state_dict(), "g": w}, "'g'"),
+}
+
+
+@pytest.mark.parametrize("form", CHECKPOINTS)
+def test_weights_are_found(form, save, built):
+    wrap, note = CHECKPOINTS[form]
+    weights = trained()
+    loaded = built(save(wrap(weights), "checkpoint.pth.tar"))
+    assert same(loaded.model, weights)
+    assert note in loaded.source.note
+
+
+def test_key_chooses_a_copy(save, built, refusal):
+    ema = trained()
+    path = save({"state_dict": under("model.", trained()) | under("ema_model.", ema)})
+    loaded = built(path, key="state_dict.ema_model")
+    assert same(loaded.model, ema)
+    assert "the EMA copy" in loaded.source.note
+    assert "choose from 'state_dict.model'" in refusal(built, path, key="ema")
+    path = save({"first": trained(), "second": ema})
+    assert "'first', 'second'; choose one with --key" in refusal(built, path)
+    assert same(built(path, key="second").model, ema)
+
+
+def test_a_chosen_copy_that_is_incomplete_is_not_replaced(save, built, refusal):
+    partial = {name: value for name, value in trained().items() if "running" not in name}
+    path = save({"model": trained(), "ema": partial})
+    assert "missing keys '1.running_mean'" in refusal(built, path, key="ema")
+
+
+def test_missing_extra_and_misshapen_weights_are_listed(save, built, refusal):
+    weights = trained()
+    weights["gate"] = weights.pop("2.bias")
+    assert "missing keys '2.bias'; extra keys 'gate'" in refusal(built, save(weights))
+    wider = trained() | {"0.weight": torch.ones(4, 5)}
+    assert "(4, 5) in the file and (4, 3) in the model" in refusal(built, save(wider))
+    assert "extra keys 'weight'" in refusal(built, save(nn.Linear(2, 2).state_dict()))
+
+
+def test_keys_outside_the_prefix_need_a_word_from_the_user(save, built, refusal):
+    weights = trained()
+    path = save({"state_dict": under("model.", weights) | {"loss.weight": torch.ones(2)}})
+    assert "'loss.weight'; if they are no part of it" in refusal(built, path)
+    assert same(built(path, key="state_dict.model").model, weights)
+
+
+def test_link_weights_that_1_2_2_left_out_are_not_invented(save, built, refusal):
+    points = [silva.SILVACortexLayer(3, 3), silva.SILVACortexLayer(3, 3)]
+    path = save(silva.SILVACortexNetwork(points).state_dict())
+    assert "missing keys 'links.0.weight'" in refusal(built, path, "linked")
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
+def test_weights_keep_their_precision(dtype, save, built):
+    weights = {k: v.to(dtype) / 3 if v.is_floating_point() else v for k, v in trained().items()}
+    loaded = built(save(weights))
+    assert same(loaded.model, weights)
+    assert loaded.model.mask.dtype == dtype
+    assert "as stored" in loaded.source.note
+
+
+def test_mixed_precision_is_kept(save, built):
+    weights = trained() | {"0.weight": torch.rand(4, 3).half()}
+    assert same(built(save(weights)).model, weights)
+
+
+def test_safetensors_with_any_name_and_tied_weights(tmp_path, built):
+    weights = trained()
+    save_file(weights, tmp_path / "weights.bin")
+    assert same(built(tmp_path / "weights.bin").model, weights)
+    net = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)).double()
+    net[1].weight = net[0].weight
+    save_model(net, tmp_path / "tied.safetensors")
+    loaded = built(tmp_path / "tied.safetensors", "tied").model
+    assert same(loaded, net.state_dict())
+    assert loaded[0].weight is loaded[1].weight
+
+
+def test_inputs_come_with_weights_too(save, built):
+    x = torch.randn(2, 3)
+    assert torch.equal(built(save({"model": trained(), "inputs": {"x": x}})).inputs["x"], x)
+
+
+def test_a_whole_module_gives_its_weights_to_a_factory(save, built):
+    saved = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+    loaded = built(save(saved))
+    assert same(loaded.model, saved.state_dict())
+    assert hasattr(loaded.model, "mask")
+    assert "only the weights" in loaded.source.note
+
+
+def test_weights_without_a_factory(save, model_in, refusal):
+    assert "--model FILE.py:FACTORY" in refusal(model_in, save({"model": trained()}))
+
+
+def test_the_factory_repeats_quietly_and_leaves_the_generators_alone(save, built, recwarn):
+    path = save(trained())
+    before = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].tolist()
+    first = built(path).model
+    assert torch.equal(torch.get_rng_state(), before[0])
+    assert (random.getstate(), np.random.get_state()[1].tolist()) == before[1:]
+    torch.rand(1), random.random(), np.random.rand()
+    second = built(path).model
+    assert torch.equal(first.mask, second.mask)
+    assert first.draws == second.draws
+    assert not recwarn.list
+
+
+def test_a_factory_in_a_package_with_a_sibling(write, save, model_in, monkeypatch):
+    write("deqs_under_test/parts.py", CODE)
+    folder = write("deqs_under_test/build.py", "from .parts import make").parents[1]
+    monkeypatch.chdir(folder)
+    weights = trained()
+    assert same(model_in(save(weights), factory="deqs_under_test.build:make").model, weights)
+
+
+def test_bad_factories(write, save, built, model_in, refusal):
+    path = save(trained())
+    assert "it defines 'make'" in refusal(built, path, "mkae")
+    assert "needs arguments" in refusal(built, path, "sized")
+    assert "returned a NoneType" in refusal(built, path, "nothing")
+    assert "ValueError: no config" in refusal(built, path, "broken")
+    assert "names no function" in refusal(model_in, path, factory="net.py")
+    assert "not a Python file" in refusal(model_in, path, factory="absent.py:make")
+    for source, cause in (("raise SystemExit(0)", "sys.exit"), ("def (", "SyntaxError")):
+        assert cause in refusal(model_in, path, factory=f"{write('bad.py', source)}:make")
+
+
+def test_torchdeq_weights_with_normalisation(write, save, model_in):
+    normalisation = pytest.importorskip("torchdeq.norm")
+    source = (
+        "from torch import nn\nfrom torchdeq.norm import apply_norm\n"
+        "def make():\n    net = nn.Sequential(nn.Linear(3, 3))\n"
+        "    apply_norm(net, norm_type='spectral_norm')\n    return net\n"
+    )
+    net = nn.Sequential(nn.Linear(3, 3))
+    torch.manual_seed(1)
+    normalisation.apply_norm(net, norm_type="spectral_norm")
+    loaded = model_in(save(net.state_dict()), factory=f"{write('deq.py', source)}:make")
+    assert same(loaded.model, net.state_dict())
