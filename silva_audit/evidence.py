@@ -14,6 +14,25 @@ Number = Annotated[
 ]
 
 
+SAMPLE_FIELDS = (
+    "finite",
+    "residual",
+    "damped_radius",
+    "damped_radius_error",
+    "radius",
+    "radius_error",
+    "abscissa",
+    "abscissa_error",
+    "jacobian_norm",
+    "jacobian_norm_error",
+    "jacobian_norm_per_element",
+    "distance",
+    "observed_rate",
+    "iterations_needed",
+)
+"""The fields of `Point` that have one value a sample."""
+
+
 class Record(BaseModel):
     """A part of the report."""
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import ConfigDict, Field, ValidationError
 
 from .errors import AuditError, VerdictError
-from .evidence import Number, Point, Record
+from .evidence import SAMPLE_FIELDS, Number, Point, Record
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -18,21 +18,6 @@ SCHEMA = 1
 Verdict = Literal["pass", "fail", "inconclusive"]
 Status = Literal["pass", "warn", "fail", "unmeasured", "waived"]
 EXIT_CODES: dict[Verdict, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
-
-SAMPLE_COLUMNS = (
-    "finite",
-    "residual",
-    "damped_radius",
-    "damped_radius_error",
-    "radius",
-    "radius_error",
-    "jacobian_norm",
-    "jacobian_norm_error",
-    "jacobian_norm_per_element",
-    "distance",
-    "observed_rate",
-    "iterations_needed",
-)
 
 
 class Finding(Record):
@@ -74,6 +59,8 @@ class Source(Record):
     name: str
     sha256: str | None = None
     note: str | None = None
+    place: str | None = None
+    """A digest of a model file's relative path, which tells apart two files of one name."""
 
 
 class Data(Source):
@@ -124,13 +111,16 @@ class Report(Record):
                 {"point": point.name, "sample": range(len(point.residual))}
                 | {
                     name: pd.Series(getattr(point, name), dtype=bool if name == "finite" else float)
-                    for name in SAMPLE_COLUMNS
+                    for name in SAMPLE_FIELDS
+                    if getattr(point, name)
                 }
             )
             for point in self.points
         ]
-        empty = pd.DataFrame(columns=["point", "sample", *SAMPLE_COLUMNS])
-        return pd.concat(tables, ignore_index=True) if tables else empty
+        empty = pd.DataFrame(columns=["point", "sample", *SAMPLE_FIELDS])
+        return (
+            pd.concat(tables, ignore_index=True).reindex(columns=empty.columns) if tables else empty
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The report as strict JSON data."""

@@ -31,7 +31,7 @@ def spectrum(
     f: Map,
     z: Tensor,
     alpha: float = 1.0,
-    batch_dims: int = 0,
+    batch_dims: int | None = None,
     rtol: float = 1e-3,
     *,
     memory: int = MEMORY,
@@ -39,17 +39,20 @@ def spectrum(
 ) -> Spectrum:
     """Each sample's damped spectral radius at z, without forming J when samples are large.
 
-    The leading `batch_dims` axes of z index samples, which must not interact. The work stays
-    within about `memory` bytes, and leaves the global random state alone.
+    The leading `batch_dims` axes of z index samples: by default one, or none for a vector. If they
+    turn out to interact, each gets the radius of the whole state. The work stays within about
+    `memory` bytes, and leaves the global random state alone.
     """
     if not (0 < alpha <= 1 and rtol > 0):
         raise ValueError(f"alpha must be in (0, 1] and rtol positive, not {alpha} and {rtol}")
+    batch_dims = int(z.ndim > 1) if batch_dims is None else batch_dims
+    samples = Leading(z.shape, batch_dims)
     with torch.inference_mode(False):
         jacobian = Jacobian(f, z)
         found = extents(
             jacobian.product,
             jacobian.z,
-            Leading(z.shape, batch_dims),
+            samples if jacobian.separates(samples) else Leading(z.shape, 0),
             [Gauge(alpha, rtol)],
             precision=jacobian.precision,
             memory=memory,
@@ -57,14 +60,20 @@ def spectrum(
         )
     shape = z.shape[:batch_dims] if batch_dims else (1,)
     radius, error, converged = (
-        part[0].view(shape).to(z.device) for part in (found.value, found.error, found.converged)
+        part[0].expand(samples.count).reshape(shape).to(z.device)
+        for part in (found.value, found.error, found.converged)
     )
     work = torch.promote_types(z.dtype, torch.float32)
     return Spectrum(radius.to(work), error.to(work), converged, jacobian.products)
 
 
 def damped_spectral_radius(
-    f: Map, z_star: Tensor, alpha: float = 1.0, *, batch_dims: int = 0, iters: int | None = None
+    f: Map,
+    z_star: Tensor,
+    alpha: float = 1.0,
+    *,
+    batch_dims: int | None = None,
+    iters: int | None = None,
 ) -> float:
     """The largest of `spectrum`'s radii. `iters` is unused: the search stops on its error bar."""
     return spectrum(f, z_star, alpha, batch_dims).radius.max().item()

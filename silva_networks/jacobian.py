@@ -89,6 +89,20 @@ class Jacobian:
         """J v or J^T v, whichever is cheaper: they have the same spectrum and norms."""
         return self.jvp(v) if self.route == "differences" else self.vjp(v)
 
+    def separates(self, samples: Samples) -> bool:
+        """Whether J is block diagonal over `samples`, so that it commutes with scaling each one."""
+        if samples.count <= 1:
+            return True
+        generator = torch.Generator().manual_seed(0)
+        v = torch.rand(self.z.shape, generator=generator).sub_(0.5).to(self.z)
+        scales = torch.linspace(-2, 2, samples.count)[
+            torch.randperm(samples.count, generator=generator)
+        ]
+        scales = samples.spread(scales.to(self.z))
+        plain = self.product(v)
+        gap = samples.norms(self.product(scales * v) - scales * plain)
+        return not (gap > min(64 * self.precision, 0.1) * samples.norms(plain)).any()
+
     def _linearise(self, route: Route) -> None:
         self.route = route
         self._vjp: Map
@@ -140,8 +154,8 @@ class Jacobian:
     @torch.no_grad()
     def _central_difference(self, v: Tensor) -> Tensor:
         samples = self._samples
-        ratio = typical_entry(self.z, samples) / samples.split(v).abs().amax(1).double()
-        step = samples.spread(difference_step(v.dtype) * ratio.nan_to_num(1, 1)).to(v.dtype)
+        ratio = typical_entry(self.z, samples) / typical_entry(v, samples)
+        step = samples.spread(difference_step(v.dtype) * ratio).to(v.dtype)
         return (self._f(self.z + step * v) - self._f(self.z - step * v)) / (2 * step)
 
 

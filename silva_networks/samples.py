@@ -41,6 +41,10 @@ class Samples(ABC):
         """Each sample's 2-norm, (count,) in float64."""
         return row_norms(self.split(state))
 
+    def dots(self, a: Tensor, b: Tensor) -> Tensor:
+        """Each sample's inner product, (count,) in float64."""
+        return self.split(a.double() * b).sum(1)
+
     @property
     def lopsided(self) -> bool:
         """Whether `split` would be mostly padding, as for one huge graph among small ones."""
@@ -117,8 +121,16 @@ class Grouped(Samples):
         return self._lengths.cpu() * math.prod(self._slice)
 
     def norms(self, state: Tensor) -> Tensor:
-        squares = row_norms(state.movedim(self.axis, 0).reshape(len(self.ids), -1)).square()
-        return squares.new_zeros(self.count).index_add_(0, self.ids, squares).sqrt()
+        return self._pool(row_norms(self._slices(state)).square()).sqrt()
+
+    def dots(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._pool(self._slices(a.double() * b).sum(1))
+
+    def _slices(self, state: Tensor) -> Tensor:
+        return state.movedim(self.axis, 0).reshape(len(self.ids), math.prod(self._slice))
+
+    def _pool(self, values: Tensor) -> Tensor:
+        return values.new_zeros(self.count).index_add_(0, self.ids, values)
 
 
 class Chosen(Samples):

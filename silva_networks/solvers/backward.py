@@ -69,7 +69,7 @@ class _Adjoint(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "an implicit gradient cannot be differentiated again (create_graph=True); "
-                "use solver='picard' with backward_mode='unrolled'"
+                "use solver='picard' with backward_mode='unrolled', a cold start and a tight tol"
             )
         (fz,) = ctx.saved_tensors
 
@@ -110,7 +110,7 @@ def _solve_adjoint(
         )
         result = iterate(lambda u: g + vjp(u), g, linear, samples)
         u, converged, residual = result.z, result.converged, result.residual
-    info["backward_converged"] = converged
+    info["backward_converged"] = converged or residual <= _NOTICEABLE * size
     if not converged and residual > _NOTICEABLE * size:
         warnings.warn(
             "The implicit backward solve did not converge, so the gradient is inexact. "

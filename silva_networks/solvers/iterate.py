@@ -75,6 +75,7 @@ def iterate(
         inverse_estimate=getattr(update, "inverse", None),
         status=status,
         residual=progress.residuals[-1],
+        relative_residuals=progress.relative,
     )
 
 

@@ -42,7 +42,8 @@ class SolverResult:
     """The state that a solve reached.
 
     `residuals[k]` is |f(z_k) - z_k| over the whole state, at the start of iteration k.
-    `residual`, `converged` and `status` describe the returned `z`.
+    `residual`, `converged`, `status` and `relative_residuals` (each sample's
+    |f(z) - z| / |f(z)|) describe the returned `z`.
     """
 
     z: Tensor
@@ -55,3 +56,4 @@ class SolverResult:
     inverse_estimate: InverseEstimate | None = None
     status: Status = Status.CONVERGED
     residual: float = math.nan
+    relative_residuals: Tensor | None = None

@@ -67,6 +67,7 @@ class Progress:
         self._idle = 0
         self.best = math.inf
         self.residuals: list[float] = []
+        self.relative: Tensor | None = None
         self.settled: Tensor | None = None
         """The samples that met the tolerance at this step, if they were told apart."""
 
@@ -107,6 +108,7 @@ class Progress:
             wanted = (max(tol, SMALL_STATE_TOLERANCE) * scale).clamp_(max=tol)
         reachable = torch.maximum(wanted, (self._floor if at_rest else self._eps / 2) * scale)
         # A non-finite sample compares as false here, so the others go on without it.
+        self.relative = norms / scale.clamp(min=1e-300)
         open_ = (norms > reachable) & (norms < math.inf)
         if open_.any():
             self.settled = ~open_

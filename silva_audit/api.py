@@ -1,0 +1,103 @@
+"""The two ways to audit from Python."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from silva_networks.solvers import SolverConfig, solve
+
+from .capture.packing import Packing
+from .capture.session import packed
+from .errors import AuditError
+from .inputs import Call
+from .load.synthetic import synthesise
+from .pipeline import Origin, run_audit
+from .progress import progress_bar
+from .report import Data, Report, Source
+from .settings import Settings
+from .subject import Subject
+
+
+def audit(
+    model: Callable[..., Any],
+    inputs: Any = None,
+    settings: Settings | None = None,
+    *,
+    name: str | None = None,
+    baseline: Report | str | Path | None = None,
+    **changes: Any,
+) -> Report:
+    """Audit every equilibrium that `model` solves on `inputs`, and leave the model as it was.
+
+    `inputs` is a tensor, a tuple of arguments, a dict of keywords or a DataLoader; without any,
+    they are synthesised. `settings` defaults to the nearest `pyproject.toml`'s, and keywords such
+    as `max_residual=1e-4` change them.
+    """
+    if not callable(model):
+        raise AuditError(f"the model must be a module or a function, not {type(model).__name__}")
+    settings = (settings or Settings.find()).replace(**changes)
+    data = Data(name="given inputs")
+    if inputs is None:
+        if not isinstance(model, nn.Module):
+            raise AuditError("inputs cannot be synthesised for a function; pass some")
+        inputs, data = synthesise(model, seed=settings.seed), Data(name="synthetic", synthetic=True)
+    origin = Origin(Source(name=name or _name_of(model)), data)
+    return _run(Subject(model), inputs, settings, origin, baseline, bare=False)
+
+
+def audit_fixed_point(
+    f: Callable[[Any], Any],
+    z0: Any,
+    config: SolverConfig | None = None,
+    batch_dims: int | None = None,
+    settings: Settings | None = None,
+    *,
+    name: str | None = None,
+    baseline: Report | str | Path | None = None,
+    **changes: Any,
+) -> Report:
+    """Solve z = f(z) from z0 with `config`, and audit that solve.
+
+    The state is a tensor, real or complex, or a tuple or list of them. Its leading `batch_dims`
+    axes index samples: by default one, or none for a vector.
+    """
+    settings = (settings or Settings.find()).replace(**changes)
+    if settings.device is not None or settings.batch_size is not None:
+        # f has its data bound in, so that can be neither moved nor split.
+        settings = settings.model_copy(update={"device": None, "batch_size": None})
+    try:
+        packing = Packing(z0)
+        dims = int(min(map(len, packing.shapes)) > 1) if batch_dims is None else batch_dims
+        samples = packing.leading(dims)
+    except (TypeError, ValueError) as error:
+        raise AuditError(str(error)) from None
+    transition = f if isinstance(z0, Tensor) and packing.native else packed(f, packing)
+
+    def model(start: Tensor) -> Any:
+        return packing.unpack(solve(transition, start, config or SolverConfig(), samples).z)
+
+    origin = Origin(Source(name=name or _name_of(f)), Data(name="given state"))
+    return _run(
+        Subject(model, holder=f), Call((packing.pack(z0),)), settings, origin, baseline, bare=True
+    )
+
+
+def _name_of(model: object) -> str:
+    return getattr(model, "__name__", type(model).__name__).strip("<>")
+
+
+def _run(
+    subject: Subject,
+    inputs: Any,
+    settings: Settings,
+    origin: Origin,
+    baseline: Report | str | Path | None,
+    bare: bool,
+) -> Report:
+    earlier = Report.load(baseline) if isinstance(baseline, str | Path) else baseline
+    with progress_bar() as progress:
+        return run_audit(
+            subject, inputs, settings, origin, baseline=earlier, progress=progress, bare=bare
+        )

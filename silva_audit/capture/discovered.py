@@ -1,0 +1,186 @@
+"""Solves in hand-written code. One pass finds the loops, and the next captures them."""
+
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from ..evidence import Solver
+from ..snapshot import Bindings
+from .equilibrium import Equilibrium, Map, Trace
+from .frames import Follower, Frame, arguments, callable_of
+from .loops import Loop, find_loops
+from .packing import Packing
+from .session import Session, overwrite
+from .sketch import Sketcher
+
+_LOOP_FREE = ("torch.nn.", "silva_networks.")
+
+
+@contextmanager
+def adapter(session: Session) -> Iterator[None]:
+    if session.loops:
+        with _Tap(session).following():
+            yield
+        _yield_to_marks(session)
+    elif session.loops is None and session.discover and _has_own_code(session):
+        sketcher = Sketcher(session)
+        with sketcher.following():
+            yield
+        session.loops, session.unexplained = find_loops(sketcher)
+    else:
+        yield
+
+
+def _has_own_code(session: Session) -> bool:
+    subject = session.subject
+    known = all(type(module).__module__.startswith(_LOOP_FREE) for module in subject.root.modules())
+    return not (known and isinstance(subject.model, nn.Module))
+
+
+def _yield_to_marks(session: Session) -> None:
+    """A loop that is both discovered and marked is one point: the mark's, with what was seen."""
+    for marked in [found for found in session.equilibria if found.source == "marked"]:
+        before = [
+            e for e in session.equilibria if e.source == "discovered" and e.time < marked.time
+        ]
+        seen = max(before, key=lambda e: e.time, default=None)
+        if seen is None or seen.z.shape != marked.z.shape or seen.trace.witness is None:
+            continue
+        z, fz = seen.trace.witness
+        gap, slack = (seen.z - marked.z).nan_to_num().norm(), (fz - z).nan_to_num().norm()
+        if gap <= 2 * slack + 1e-3 * marked.z.nan_to_num().norm():
+            session.equilibria = [found for found in session.equilibria if found is not seen]
+            if "alpha" not in marked.solver.model_fields_set:
+                marked.solver.alpha, marked.solver.name = seen.solver.alpha, seen.solver.name
+            marked.solver.iterations = marked.solver.iterations or seen.solver.iterations
+
+
+class _Tap(Follower):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._runs = [
+            _Run(session, loop, ("discovered", i)) for i, loop in enumerate(session.loops)
+        ]
+
+    def enter(self, frame: Frame, python: types.FrameType) -> None:
+        for run in self._runs:
+            if frame.identity == run.loop.owner:
+                run.open = True
+            elif run.open and frame.callee == run.loop.callee:
+                run.enter(frame, python)
+
+    def leave(self, frame: Frame, python: types.FrameType, result: Any) -> None:
+        for run in self._runs:
+            if frame is run.frame and result is not None:
+                run.leave(result)
+            elif run.open and frame.identity == run.loop.owner:
+                run.close(result)
+
+
+class _Run:
+    """Captures one loop as its calls go by."""
+
+    def __init__(self, session: Session, loop: Loop, key: tuple[str, int]) -> None:
+        self._session, self.loop, self._key = session, loop, key
+        self._target = session.states.get(key)
+        self.open = False
+        self.frame: Frame | None = None
+        self._seen = self._steps = 0
+        self._offset: Tensor | float = 0.0
+
+    def enter(self, frame: Frame, python: types.FrameType) -> None:
+        self._seen += 1
+        # A loop that is being steered may end sooner than it did, and the next must be left alone.
+        if self._seen <= self.loop.skip or self._steps == self.loop.count:
+            return
+        self.frame = frame
+        leaves, structure = tree_flatten(arguments(python))
+        parts = [leaves[place] for place in self.loop.pairs]
+        if self._steps == 0:
+            self._packing = Packing(parts)
+            self._trace = Trace(self._session.layouts(self._packing))
+        self._given = self._packing.pack(parts).detach().clone()
+        if self._steps == 0:
+            self._z0, self._first_call = self._given, (callable_of(python), leaves, structure)
+        elif self._steps == 1:
+            if self.loop.law == "offset":
+                self._offset = self._given - self._state
+                self._z0 = self._z0 - self._offset
+            # By now the first call has built its caches and drawn its masks.
+            self._bindings = Bindings(self._session.subject.root, self._first_call[0])
+
+    def leave(self, result: Any) -> None:
+        loop, leaves = self.loop, tree_leaves(result)
+        parts = [leaves[place] for place in loop.pairs.values()]
+        z, fz = self._given - self._offset, self._packing.pack(parts).detach().clone()
+        alpha = 1.0 if loop.law in ("accelerated", "increment") else loop.alpha
+        if self._target is not None and (loop.returned is None or loop.count is not None):
+            wanted = z + (self._target - z) / alpha
+            steered = (wanted - z) / loop.alpha if loop.law == "increment" else wanted
+            overwrite(parts, self._packing, steered)
+        if loop.law == "increment":
+            fz = z + loop.alpha * fz
+        if self._steps or loop.law != "offset":
+            self._trace.add(z, fz)
+        self._state, self._time = torch.lerp(z, fz, alpha) if alpha != 1 else fz, self.frame
+        self._steps += 1
+
+    def close(self, result: Any) -> None:
+        loop, self.open = self.loop, False
+        if self._steps < 2 or (result is None and loop.returned):
+            self._session.unexplained.append(loop.found)
+            return
+        if loop.returned:
+            leaves = tree_leaves(result)
+            parts = [leaves[place] for place in loop.returned]
+            if self._target is not None:
+                overwrite(parts, self._packing, self._target)
+            self._state = self._packing.pack(parts).detach().clone()
+        damping = 1.0 if loop.law == "increment" else min(loop.alpha, 2.0)
+        assert self._time is not None
+        self._session.add(
+            Equilibrium(
+                name=loop.name,
+                source="discovered",
+                found=loop.found,
+                key=self._key,
+                time=self._time.end,
+                f=_transition(loop, self._packing, self._offset, *self._first_call),
+                z0=self._z0,
+                z=self._state,
+                packing=self._packing,
+                solver=Solver(name=loop.solver, alpha=damping, iterations=self._steps),
+                trace=self._trace,
+                bindings=self._bindings,
+            )
+        )
+
+
+def _transition(
+    loop: Loop,
+    packing: Packing,
+    offset: Tensor | float,
+    function: Callable[..., Any],
+    leaves: list[Any],
+    structure: Any,
+) -> Map:
+    """The loop's first call, as a function of the state.
+
+    The trace holds the last call, so a callee that changes along the loop is caught out.
+    """
+
+    def f(z: Tensor) -> Tensor:
+        given = list(leaves)
+        for place, part in zip(loop.pairs, packing.unpack(z + offset), strict=True):
+            given[place] = part
+        args, kwargs = tree_unflatten(given, structure)
+        result = tree_leaves(function(*args, **kwargs))
+        fz = packing.pack([result[place] for place in loop.pairs.values()])
+        return z + loop.alpha * fz if loop.law == "increment" else fz
+
+    return f

@@ -1,0 +1,231 @@
+"""Choosing, among everything that repeats in a pass, the loops that are solves."""
+
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .chains import SHORTEST, Chain, Law, chains, owner_of, size
+from .frames import Frame
+from .session import Session
+from .sketch import Sketcher, Visit
+
+_SUSPICIOUS = 6
+
+
+@dataclass(frozen=True)
+class Loop:
+    """How to find one solve again: the calls of `callee` within `owner`, after the first `skip`.
+
+    `count` is `None` if they go on until the owner returns. `returned` gives the place of each
+    part of the state in the owner's result, if it is there.
+    """
+
+    callee: Any
+    owner: Any
+    skip: int
+    count: int | None
+    law: Law
+    alpha: float
+    pairs: dict[int, int]
+    returned: list[int] | None
+    name: str
+    found: str
+    solver: str
+
+
+def find_loops(sketcher: Sketcher) -> tuple[list[Loop], list[str]]:
+    """The solves of a pass, and where it has loops that may be solves but cannot be captured."""
+    session = sketcher.session
+    with np.errstate(all="ignore"):
+        found = [chain for visits in sketcher.visits.values() for chain in chains(visits)]
+        found = [chain for chain in found if not _is_fragment(chain, sketcher)]
+        solves = [chain for chain in found if not _merely_repeats_a_solve(chain, found, session)]
+        chosen: list[Chain] = []
+        for chain in sorted(solves, key=lambda chain: _preference(chain, sketcher), reverse=True):
+            if not any(_inside_a_call(chain, other) for other in solves) and not any(
+                chain.start < other.end and other.start < chain.end for other in chosen
+            ):
+                chosen.append(chain)
+        chosen.sort(key=lambda chain: chain.start)
+        return [_plan(chain, sketcher) for chain in chosen], _unexplained(sketcher, chosen)
+
+
+def _was_passed(chain: Chain, sketcher: Sketcher) -> bool:
+    """Whether the owner is a solver function that was handed this callable."""
+    visit, frame = sketcher.by_frame.get(chain.owner), chain.visits[0].frame
+    own = id(frame.module) if frame.is_module_call else frame.callee[0]
+    return visit is not None and own in visit.callables
+
+
+def _preference(chain: Chain, sketcher: Sketcher) -> tuple[int, ...]:
+    """Wrappers of a transition pass the test too. Take what the author wrote as the transition.
+
+    That is the outermost module, or else what was handed to the solver, or else the innermost
+    function, since the ones around it may add the damping.
+    """
+    frame = chain.visits[0].frame
+    depth = sum(1 for _ in frame.ancestors())
+    declared = frame.is_module_call or _was_passed(chain, sketcher)
+    return chain.law in ("damped", "accelerated"), declared, -depth if declared else depth
+
+
+def _inside_a_call(chain: Chain, other: Chain) -> bool:
+    return any(v.frame.start < chain.start and chain.end < v.frame.end for v in other.visits)
+
+
+def _settles(visits: list[Visit]) -> bool:
+    """Whether the arguments of these calls change less and less."""
+    for place, first in visits[0].given.items():
+        blocks = [v.given[place].block for v in visits if place in v.given]
+        if all(block.shape == first.block.shape for block in blocks):
+            steps = [size(b - a) for a, b in pairwise(blocks)]
+            if steps and steps[-1] < 0.1 * max(steps):
+                return True
+    return False
+
+
+def _merely_repeats_a_solve(chain: Chain, found: list[Chain], session: Session) -> bool:
+    """A layer that solves, applied a few times in a row, is not itself a solve."""
+    inner = any(_inside_a_call(other, chain) for other in found) or any(
+        chain.start < known.time < chain.end for known in session.equilibria
+    )
+    return inner and not _settles(chain.visits)
+
+
+def _is_fragment(chain: Chain, sketcher: Sketcher) -> bool:
+    """Whether the loop goes on with a state of another shape, as when finished samples drop out."""
+    last = chain.visits[-1]
+    siblings = sketcher.visits[last.frame.callee]
+    shapes = {
+        tuple(visit.given[place].shape for place in chain.pairs if place in visit.given)
+        for visit in siblings
+        if visit.frame.parent is last.frame.parent and visit.frame.site == last.frame.site
+    }
+    return len(shapes) > 1
+
+
+def _plan(chain: Chain, sketcher: Sketcher) -> Loop:
+    frame, owner = chain.visits[0].frame, chain.owner
+    within = [v for v in sketcher.visits[frame.callee] if owner.start < v.frame.start < owner.end]
+    path = sketcher.session.subject.paths.get(id(frame.module), "")
+    method = "" if frame.is_module_call else frame.callee[0].co_name.strip("<>")
+    name = ".".join(filter(None, (path, method))) or "model"
+    function, passed = owner.callee[0].co_name, _was_passed(chain, sketcher)
+    solver = "picard"
+    if chain.law == "accelerated":
+        solver = next((s for s in ("anderson", "broyden") if s in function.lower()), "accelerated")
+    returned = _returned(chain, sketcher, passed)
+    how = f"passed to {function}" if passed else f"called in a loop in {function}"
+    form = {"increment": ", as z + f(z)", "offset": ", with an input added between the calls"}
+    found = f"{name}, {how} at {_place(frame, owner)}{form.get(chain.law, '')}"
+    if method == "lambda":
+        host = next((f.module for f in frame.ancestors() if f.module is not None), None)
+        name = sketcher.session.name(host, "model")
+    return Loop(
+        callee=frame.callee,
+        owner=owner.identity,
+        skip=within.index(chain.visits[0]),
+        count=None if within[-1] is chain.visits[-1] else len(chain.visits),
+        law=chain.law,
+        alpha=chain.alpha,
+        pairs=chain.pairs,
+        returned=returned,
+        name=name,
+        found=found if returned or solver == "picard" else f"{found}; its last iterate is audited",
+        solver=solver,
+    )
+
+
+def _returned(chain: Chain, sketcher: Sketcher, passed: bool) -> list[int] | None:
+    """Where the owner's result holds the state: an iterate, or a last mix of iterates."""
+    visit = sketcher.by_frame.get(chain.owner)
+    places = []
+    for part in chain.pairs:
+        state, iterates = chain.visits[0].given[part], chain.iterates(part)
+        # Only a solver function may go back to an early iterate, such as its best one.
+        iterates = iterates[1:] if passed else iterates[-2:]
+        slack = 8 * state.eps * size(iterates[-1])
+        if chain.law == "accelerated" and passed:
+            slack += 30 * size(iterates[-1] - iterates[-2])
+        gaps = {
+            place: min(size(candidate.block - iterate) for iterate in iterates)
+            for place, candidate in (visit.returned if visit else {}).items()
+            if candidate.shape == state.shape and place not in places
+        }
+        best = min(gaps, key=lambda place: gaps[place], default=None)
+        if best is None or gaps[best] > slack:
+            return None
+        places.append(best)
+    return places
+
+
+def _place(frame: Frame, owner: Frame) -> str:
+    """file:line of the statement in `owner` that leads to `frame`."""
+    child = next(f for f in (frame, *frame.ancestors()) if f.parent is owner)
+    return f"{Path(owner.callee[0].co_filename).name}:{child.line}"
+
+
+def _unexplained(sketcher: Sketcher, chosen: list[Chain]) -> list[str]:
+    """Loops that reuse weights, or settle, and neither read a sequence nor are accounted for."""
+    spans: list[tuple[int, int, str]] = []
+    sequences: list[tuple[int, int]] = []
+    for visits in sketcher.visits.values():
+        for run in _runs(visits):
+            start, end, owner = run[0].frame.start, run[-1].frame.end, owner_of(run)
+            if owner is None or all(any(_covers(c, v) for c in chosen) for v in run[1:-1]):
+                continue
+            if _reads_a_sequence(run):
+                sequences.append((start, end))
+            elif len(run) >= _SUSPICIOUS and (_settles(run) or _reuses_weights(run)):
+                spans.append((start, end, _place(run[0].frame, owner)))
+    merged: list[tuple[int, int, str]] = []
+    for start, end, place in sorted(spans):
+        overlaps = (start < b and a < end for a, b, *_ in (*sequences, *merged[-1:]))
+        if not any(overlaps):
+            merged.append((start, end, place))
+    for known in sketcher.session.equilibria:
+        earlier = [span for span in merged if span[0] < known.time]
+        if known.source == "marked" and earlier:
+            # A mark accounts for the loop just before it.
+            if not any(earlier[-1][1] < chain.start < known.time for chain in chosen):
+                merged.remove(earlier[-1])
+    return [place for _, _, place in merged]
+
+
+def _runs(visits: list[Visit]) -> list[list[Visit]]:
+    """The visits that come from one statement of one call of a function."""
+
+    def origin(visit: Visit) -> tuple[int, int]:
+        frames = (visit.frame, *visit.frame.ancestors())
+        # Skip the wrappers and comprehensions that are entered anew for each of these calls.
+        child = next((f for f in frames if f.parent and counts.get(f.parent, 0) >= SHORTEST), None)
+        return (child.parent.start, child.site) if child and child.parent else (-1, -1)
+
+    counts: dict[Frame, int] = {}
+    for visit in visits:
+        for frame in visit.frame.ancestors():
+            counts[frame] = counts.get(frame, 0) + 1
+    runs = (list(run) for _, run in groupby(sorted(visits, key=origin), key=origin))
+    return [run for run in runs if len(run) >= SHORTEST and run[0].given]
+
+
+def _covers(chain: Chain, visit: Visit) -> bool:
+    return chain.start <= visit.frame.end and visit.frame.start <= chain.end
+
+
+def _reads_a_sequence(run: list[Visit]) -> bool:
+    """Whether an argument is a new slice of one tensor at every call."""
+    for place in run[0].given:
+        views = {visit.given[place].view if place in visit.given else None for visit in run}
+        if len(views) == len(run) and len({view and view[0] for view in views}) == 1:
+            return True
+    return False
+
+
+def _reuses_weights(run: list[Visit]) -> bool:
+    module = run[0].frame.module
+    weighted = module is not None and next(module.parameters(), None) is not None
+    return weighted and run[0].frame.is_module_call

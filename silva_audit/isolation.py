@@ -1,0 +1,122 @@
+"""The conditions that an audit runs under, and their undoing."""
+
+import ctypes
+import random
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .errors import AuditError
+from .snapshot import Snapshot
+
+# Random generators and precision switches belong to the process, so audits take turns.
+TURN = threading.RLock()
+
+
+@contextmanager
+def isolated(seed: int, timeout: float | None) -> Iterator[None]:
+    """Seeded, in full precision, with autograd available, uncompiled, and without warnings."""
+    with TURN, ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(own_randomness(seed))
+        stack.enter_context(full_precision())
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(deadline(timeout))
+        yield
+
+
+def _gpus() -> list[int]:
+    return list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+
+
+@contextmanager
+def own_randomness(seed: int | None = None) -> Iterator[None]:
+    """Leave the global generators of torch, NumPy and Python as they were."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=_gpus(), device_type="cuda"):
+            if seed is not None:
+                random.seed(seed)
+                np.random.seed(seed)
+                torch.default_generator.manual_seed(seed)
+                for index in _gpus():
+                    torch.cuda.default_generators[index].manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@contextmanager
+def leaving_no_trace(root: nn.Module, z: Tensor) -> Iterator[None]:
+    """For extra calls of f during training, which must not move a buffer or draw torch's numbers."""
+    snapshot = Snapshot(root, parameters=False)
+    try:
+        with torch.no_grad(), torch.random.fork_rng([z.device] * z.is_cuda, device_type="cuda"):
+            yield
+    finally:
+        snapshot.restore()
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """No autocast and no TF32: their rounding is as large as the residuals being judged."""
+    cudnn, mkldnn = torch.backends.cudnn, torch.backends.mkldnn
+    switches = (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul)  # type: ignore[attr-defined]
+    before = [switch.fp32_precision for switch in switches]
+    try:
+        for switch in switches:
+            switch.fp32_precision = "ieee"
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            yield
+    finally:
+        for switch, precision in zip(switches, before, strict=True):
+            switch.fp32_precision = precision
+
+
+class _Overdue(BaseException):
+    """Not an `Exception`, so that no fallback, ours or the model's, swallows it."""
+
+
+@contextmanager
+def deadline(seconds: float | None) -> Iterator[None]:
+    """End the block with an `AuditError` once it has run for this long."""
+    if seconds is None:
+        yield
+        return
+    thread = threading.get_ident()
+    # A signal also ends a sleep, but only the main thread can receive one.
+    by_signal = threading.current_thread() is threading.main_thread() and sys.platform != "win32"
+
+    def overdue(*_: object) -> None:
+        raise _Overdue
+
+    def interrupt() -> None:
+        if by_signal:
+            signal.pthread_kill(thread, signal.SIGALRM)
+        else:
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(thread), ctypes.py_object(_Overdue)
+            )
+
+    handler = signal.signal(signal.SIGALRM, overdue) if by_signal else None
+    timer = threading.Timer(seconds, interrupt)
+    timer.start()
+    try:
+        yield
+    except _Overdue:
+        raise AuditError(f"the audit did not end within the timeout of {seconds:g} s") from None
+    finally:
+        timer.cancel()
+        if by_signal:
+            signal.signal(signal.SIGALRM, handler)

@@ -1,0 +1,110 @@
+"""An audit of files, as the command runs it and as a sweep hands it to a worker."""
+
+import hashlib
+import os
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .installation import require_own_core
+from .progress import Progress
+from .report import Data, Report
+from .settings import Settings
+
+
+def place_of(path: Path) -> str:
+    """A digest of a model file's path, relative to the working folder."""
+    return hashlib.sha256(os.fsencode(os.path.relpath(path))).hexdigest()[:8]
+
+
+def file_of(spec: str | None) -> Path | None:
+    """The file or folder that a `--data` or `--model` value names, if it names one."""
+    candidates = (
+        (Path(part).expanduser() for part in (spec, spec.rpartition(":")[0]) if part)
+        if spec
+        else ()
+    )
+    return next((path for path in candidates if os.path.lexists(path)), None)
+
+
+@dataclass(frozen=True)
+class Job:
+    """Paths are relative to `folder`. `flags` are the settings flags to repeat in the report."""
+
+    model: Path
+    settings: Settings
+    data: str | None = None
+    target: str | None = None
+    factory: str | None = None
+    imports: tuple[Path, ...] = ()
+    key: str | None = None
+    trust: bool = False
+    input_shape: tuple[int, ...] | None = None
+    baseline: Path | None = None
+    flags: tuple[str, ...] = ()
+    folder: Path = field(default_factory=Path.cwd)
+
+    @property
+    def files(self) -> list[Path]:
+        """Everything that the job reads."""
+        named = (self.model, file_of(self.data), file_of(self.factory), self.baseline)
+        return [*filter(None, named), *self.imports]
+
+    @property
+    def command(self) -> str:
+        """The command that repeats this audit, with bare file names so that no folder leaks."""
+        shape = ",".join(map(str, self.input_shape or ()))
+        options = [
+            ("--data", self.data and Path(self.data).absolute().name),
+            ("--target", self.target),
+            ("--model", self.factory and Path(self.factory).name),
+            *(("--import", path.name) for path in self.imports),
+            ("--key", self.key),
+            ("--input-shape", shape),
+            ("--baseline", self.baseline and self.baseline.name),
+        ]
+        words = [word for flag, value in options if value for word in (flag, value)]
+        return shlex.join(
+            ["silva-audit", self.model.name, *words, *["--trust"] * self.trust, *self.flags]
+        )
+
+    def run(self, progress: Progress | None = None) -> Report:
+        require_own_core()
+        from .isolation import deadline
+        from .load import load_data, load_model
+        from .load.synthetic import synthesise
+        from .pipeline import Origin, run_audit
+        from .subject import Subject
+
+        settings = self.settings
+        baseline = Report.load(self.baseline) if self.baseline else None
+        with deadline(settings.timeout):
+            loaded = load_model(
+                self.model,
+                factory=self.factory,
+                imports=self.imports,
+                key=self.key,
+                trust=self.trust,
+                limits=settings.limits,
+            )
+            if self.data is not None:
+                given = load_data(
+                    self.data,
+                    loaded.model,
+                    target=self.target,
+                    batch_size=settings.batch_size,
+                    trust=self.trust,
+                    limits=settings.limits,
+                )
+                inputs, data = given.inputs, given.data
+            elif loaded.inputs is not None and self.input_shape is None:
+                inputs = loaded.inputs
+                data = Data(name=f"the inputs in {self.model.name}", sha256=loaded.source.sha256)
+            else:
+                inputs = synthesise(loaded.model, shape=self.input_shape, seed=settings.seed)
+                data = Data(name="synthetic", synthetic=True)
+        source = loaded.source.model_copy(update={"place": place_of(self.model)})
+        origin = Origin(source, data, self.command)
+        return run_audit(
+            Subject(loaded.model), inputs, settings, origin, baseline=baseline, progress=progress
+        )

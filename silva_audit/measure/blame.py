@@ -1,0 +1,94 @@
+"""Naming the module in which two runs of f part ways."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from silva_networks.solvers.stopping import whole_norm
+
+from ..capture.packing import is_inexact
+from ..inputs import tensors_in
+from ..subject import Subject
+
+
+@dataclass
+class ModuleCall:
+    """Copies of the floating-point tensors that went into a module and came out."""
+
+    module: nn.Module
+    given: list[Tensor]
+    returned: list[Tensor]
+
+
+Calls = dict[tuple[str, int], ModuleCall]
+
+
+def module_calls(subject: Subject, run: Callable[[], object]) -> Calls:
+    """The module calls that `run` makes, by path and occurrence, children before their parents."""
+    calls: Calls = {}
+    counts: Counter[str] = Counter()
+    pending: list[list[Tensor]] = []
+
+    def copies(value: Any) -> list[Tensor]:
+        return [tensor.clone() for tensor in tensors_in(value) if is_inexact(tensor)]
+
+    def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+        pending.append(copies((args, kwargs)))
+
+    def after(module: nn.Module, args: Any, result: Any) -> None:
+        path = subject.paths.get(id(module), "")
+        calls[path, counts[path]] = ModuleCall(module, pending.pop(), copies(result))
+        counts[path] += 1
+
+    with ExitStack() as hooks:
+        for module in subject.root.modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(after))
+        run()
+    return calls
+
+
+def relative_gap(a: Tensor, b: Tensor) -> float:
+    """|a - b| / max(|a|, |b|) over the entries that are finite in both."""
+    if a.shape != b.shape:
+        return 1.0
+    a, b = (torch.view_as_real(x) if x.is_complex() else x for x in (a, b))
+    known = a.isfinite() & b.isfinite()
+    a, b = (torch.where(known, x, 0).double() for x in (a, b))
+    gap = whole_norm(a - b)
+    return gap and gap / max(whole_norm(a), whole_norm(b))
+
+
+def culprits(
+    first: Calls, second: Calls, gap: Callable[[Tensor, Tensor], float] = relative_gap
+) -> list[tuple[str, nn.Module]]:
+    """The innermost modules whose results differ far more between two runs than their arguments."""
+
+    def worst(a: list[Tensor], b: list[Tensor]) -> float:
+        return max((gap(x, y) for x, y in zip(a, b, strict=False)), default=0.0)
+
+    blamed: dict[str, nn.Module] = {}
+    for key, one in first.items():
+        other, path = second.get(key), key[0]
+        explained = any(inner.startswith(f"{path}.") or not path for inner in blamed)
+        if other and not explained:
+            moved = worst(one.returned, other.returned)
+            if moved > 1e-7 and moved > 30 * worst(one.given, other.given):
+                blamed[path] = one.module
+    return list(blamed.items())
+
+
+def first_culprit(
+    subject: Subject,
+    runs: tuple[Callable[[], object], Callable[[], object]],
+    gap: Callable[[Tensor, Tensor], float] = relative_gap,
+) -> str | None:
+    """The path of the first such module, or `None` if the difference arises outside any."""
+    blamed = culprits(module_calls(subject, runs[0]), module_calls(subject, runs[1]), gap)
+    return (blamed[0][0] or None) if blamed else None

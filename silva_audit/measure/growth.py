@@ -1,0 +1,59 @@
+"""How much a perturbation can grow before it decays."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from silva_networks.krylov import Gauge, extents
+
+from ..evidence import Growth
+from .site import Site, Unmeasurable
+
+_LONGEST = 256
+
+
+def measure_growth(site: Site) -> None:
+    """sigma_max(J), and the peak of |T^k| over k = 1, 2, 4, ... for T = (1 - alpha) I + alpha J.
+
+    Each norm is a lower bound from power iteration. Once one is below 1, no later one is a peak.
+    """
+    if not site.trusts_autodiff:
+        raise Unmeasurable("it needs J^T, and autodiff cannot be trusted here")
+    samples, jacobian, alpha = site.samples, site.jacobian, site.found.solver.alpha
+    normal = extents(
+        lambda v: jacobian.vjp(jacobian.jvp(v)),
+        site.z,
+        samples,
+        [Gauge(rtol=2e-2, limit=torch.inf)],
+        precision=jacobian.precision,
+        memory=site.memory,
+    )
+    singular = normal.value[0].sqrt()
+    radii = torch.tensor([1.0 if r is None else r for r in site.point.damped_radius])
+    peak, step = torch.ones_like(singular), torch.zeros(samples.count, dtype=torch.int64)
+    growing = (singular > 1) & (radii < 1)
+
+    def power(product: Callable[[Tensor], Tensor], v: Tensor, k: int) -> Tensor:
+        v = (v / samples.spread(samples.norms(v)).to(v.dtype)).nan_to_num(0, 0, 0)
+        for _ in range(k):
+            v = torch.lerp(v, product(v), alpha)
+        return v
+
+    k = 1
+    while growing.any() and k <= _LONGEST:
+        v = site.noise()
+        for product in (jacobian.vjp, jacobian.jvp, jacobian.vjp, jacobian.jvp, jacobian.vjp):
+            v = power(product, v, k)
+        norm = samples.norms(v).cpu()
+        higher = growing & (norm > peak)
+        peak, step = torch.where(higher, norm, peak), torch.where(higher, k, step)
+        # The estimate is from below, and rough where many singular values are alike.
+        growing &= norm > (1 if k > 1 else 0.9)
+        k *= 2
+    site.point.growth = Growth(
+        samples=site.indices,
+        singular_value=singular.tolist(),
+        peak=peak.masked_fill(radii >= 1, torch.nan).tolist(),
+        peak_step=step.tolist(),
+    )

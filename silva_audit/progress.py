@@ -1,0 +1,46 @@
+"""A progress bar for long work, on a terminal only."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+Progress = Callable[[str, int, int | None], None]
+"""Told the stage, the work done in it, and its total if known."""
+
+
+@contextmanager
+def progress_bar(after: float = 1.0) -> Iterator[Progress]:
+    """The bar appears on standard error once the work has taken `after` seconds."""
+    began = time.monotonic()
+    update: Progress | None = None
+    with ExitStack() as stack:
+
+        def report(stage: str, done: int, total: int | None) -> None:
+            nonlocal update
+            if update is None and time.monotonic() - began >= after and sys.stderr.isatty():
+                update = stack.enter_context(_bar())
+            if update:
+                update(stage, done, total)
+
+        yield report
+
+
+@contextmanager
+def _bar() -> Iterator[Progress]:
+    import rich.console
+    import rich.progress
+
+    console = rich.console.Console(stderr=True)
+    with rich.progress.Progress(console=console, transient=True, redirect_stdout=False) as bar:
+        tasks: dict[str, rich.progress.TaskID] = {}
+
+        def update(stage: str, done: int, total: int | None) -> None:
+            if stage not in tasks:
+                for task in tasks.values():
+                    bar.remove_task(task)
+                tasks.clear()
+                tasks[stage] = bar.add_task(stage, total=total)
+            bar.update(tasks[stage], completed=done)
+
+        yield update

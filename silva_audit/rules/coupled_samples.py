@@ -1,0 +1,50 @@
+"""The rule `coupled-samples`."""
+
+from ..evidence import Point
+from ..report import Finding
+from ..settings import Settings
+from .rule import Rule, finding, number
+
+
+def judge(point: Point, settings: Settings) -> list[Finding]:
+    coupling, checked = point.coupling, len(point.finite)
+    if coupling is None:
+        return []
+    if not coupling.size:
+        unit = "graph" if point.sample_unit == "graph" else "sample"
+        text = f"No {unit} depends on the others in its batch."
+        if point.sample_unit == "state":
+            text = "The state is not a batch of independent rows, so all of it is one sample."
+        return [finding("pass", text, checked=checked)]
+    within = point.sample_unit == "state"
+    text = f"Changing a sample's batch mates moves its f(z) by {number(coupling.size)} (relative). "
+    text += "Each batch is audited as one sample." if within else "They meet before the solve."
+    remedy = (
+        "Use per-sample statistics (LayerNorm, GroupNorm), or pass `batch` to a pooling branch."
+    )
+    return [
+        finding(
+            "warn", text, where=coupling.where, value=coupling.size, checked=checked, remedy=remedy
+        )
+    ]
+
+
+RULE = Rule(
+    name="coupled-samples",
+    severity="warn",
+    summary="A sample depends on its batch mates",
+    meaning="One sample's result depends on its batch mates, where rows are meant to be "
+    "independent. The nodes of one graph may interact; different graphs may not.",
+    formula="changing or removing some samples changes `f(z)` for another.",
+    causes=(
+        "A mean, softmax or attention over the batch axis.",
+        "BatchNorm without running statistics.",
+        "A `SILVALayer` with its default mean field, on a plain batch.",
+    ),
+    cures=(
+        "Normalise each sample by itself.",
+        'Pass `batch`, so that pooling stays within each graph, or set `global_term="none"`.',
+    ),
+    needs="coupling",
+    judge_point=judge,
+)

@@ -1,0 +1,44 @@
+"""The rule `no-equilibrium`."""
+
+from ..report import Finding
+from .rule import Case, Rule, finding
+
+_REMEDY = (
+    "If it solves z = f(z), add this line after the loop: "
+    "silva_audit.mark(f, z0, z, alpha=1.0), with the loop's own damping as alpha."
+)
+
+
+def judge(case: Case) -> list[Finding]:
+    found = [
+        finding(
+            "unmeasured",
+            f"The loop at {place} may be a solve, but no one callable in it is the transition.",
+            remedy=_REMEDY,
+        )
+        for place in case.unexplained
+    ]
+    if found or case.points:
+        return found
+    text = "No equilibrium was found: nothing in the forward pass iterates z = f(z)."
+    return [finding("unmeasured", text, remedy=_REMEDY)]
+
+
+RULE = Rule(
+    name="no-equilibrium",
+    severity="fail",
+    summary="No solve was found (inconclusive)",
+    meaning="The audit found no solve, or found a loop that may be one and could not capture it. "
+    "This is never a failure, but it leaves the verdict inconclusive.",
+    formula="(as unmeasured) no point was captured, or a loop outside every point reuses weights "
+    "or settles, and does not read a sequence.",
+    causes=(
+        "A feed-forward network, or an RNN that reads a sequence.",
+        "A loop whose body is several statements, with no one function or module for `f`.",
+    ),
+    cures=(
+        "Add `mark(f, z0, z)` after the loop; it costs nothing outside an audit.",
+        "If the loop is no solve and the model has other points, waive the rule with a reason.",
+    ),
+    judge_model=judge,
+)

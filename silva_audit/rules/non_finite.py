@@ -1,0 +1,36 @@
+"""The rule `non-finite`."""
+
+from ..evidence import Point
+from ..report import Finding
+from ..settings import Settings
+from .rule import Rule, blame, finding
+
+
+def judge(point: Point, settings: Settings) -> list[Finding]:
+    broken = {i: 0.0 for i, finite in enumerate(point.finite) if not finite}
+    checked = len(point.finite)
+    if not broken:
+        return [finding("pass", "Every state is finite.", checked=checked)]
+    text = "The state, or f of it, has NaN or Inf in {samples}."
+    remedy = (
+        "Check those samples' inputs and the weights. If both are finite, the solve overflowed."
+    )
+    found = blame("fail", broken, checked, text, remedy=remedy, value=None)
+    found.message = found.message.replace("worst first: ", "")
+    return [found]
+
+
+RULE = Rule(
+    name="non-finite",
+    severity="fail",
+    summary="A state has NaN or Inf",
+    meaning="A sample's state has NaN or Inf. The other samples are still measured.",
+    formula="any entry of `z` or `f(z)` is not finite.",
+    causes=(
+        "NaN or Inf in the inputs or the weights.",
+        "An unstable solve that overflowed, which happens soonest in float16.",
+        "A division, logarithm or root at zero inside `f`.",
+    ),
+    cures=("Clean the inputs.", "Lower `alpha`, or bound the state with tanh or a normalisation."),
+    judge_point=judge,
+)

@@ -1,0 +1,50 @@
+"""The rule `not-converged`."""
+
+from ..evidence import Point
+from ..report import Finding
+from ..settings import Settings
+from .rule import Rule, blame, finding, known, missing, number, solver_remedy, tolerating, unknown
+
+
+def judge(point: Point, settings: Settings) -> list[Finding]:
+    limit = max(settings.max_residual, point.residual_floor)
+    residuals, absent = known(point.residual), missing(point, point.residual)
+    above = {i: r for i, r in residuals.items() if r > limit}
+    if above:
+        text = f"The residual is above {number(limit)} in {{samples}}, and reaches {{worst}}"
+        steps = point.solver.iterations
+        if point.source == "discovered":
+            text += f". The loop ran {steps} steps and is not at equilibrium at that depth."
+        else:
+            text += f" after {steps} iterations." if steps else "."
+        remedy = solver_remedy(point, "Raise max_iter, or try another alpha or solver.")
+        found = blame("fail", above, len(residuals), text, limit=limit, remedy=remedy)
+    elif absent or not residuals:
+        found = unknown(point, "residual", absent or range(len(point.residual)))
+    else:
+        worst = max(residuals.values())
+        text = f"The largest residual is {number(worst)}; the limit is {number(limit)}."
+        return [finding("pass", text, value=worst, limit=limit, checked=len(residuals))]
+    return [tolerating(found, len(above) + len(absent) or len(point.finite), point, settings)]
+
+
+RULE = Rule(
+    name="not-converged",
+    severity="fail",
+    summary="The residual is above the limit",
+    meaning="The state that the model returned is not a fixed point. The residual is recomputed; "
+    "the solver's own figure is never used.",
+    formula="`|f(z) - z| / |f(z)|` is above `max-residual` in some sample, or above the dtype's "
+    "rounding floor if that is higher. A state that goes to zero is measured against `|z0|`.",
+    causes=(
+        "`max_iter` is too small for the contraction rate, often because `alpha` is small.",
+        "The solver stops on a loose tolerance, on a batch mean, or on the damped step.",
+        "The iteration is unstable, or `f` jumps.",
+        "A weight-tied model of fixed depth that never aimed at a fixed point.",
+    ),
+    cures=(
+        "Paste the `SolverConfig` that the report verified.",
+        "If the depth is meant to be fixed, waive the rule and say so in the reason.",
+    ),
+    judge_point=judge,
+)

@@ -1,0 +1,48 @@
+"""The rule `output-drift`."""
+
+from ..evidence import Point
+from ..report import Finding
+from ..settings import Settings
+from .rule import Rule, finding, number, solver_remedy
+
+FACTOR = 10
+
+
+def judge(point: Point, settings: Settings) -> list[Finding]:
+    drift = point.drift
+    if drift is None or drift.own_change is None:
+        return []
+    limit = FACTOR * max(settings.max_residual, point.residual_floor)
+    text = f"Solving to the end moves the outputs by {number(drift.own_change)} (relative)"
+    if drift.predictions:
+        text += f" and changes {drift.own_flips} of {drift.predictions} predictions"
+    # A prediction that flips within rounding was a tie.
+    flips = drift.own_flips > 0 and drift.own_change > point.residual_floor
+    drifts = flips or drift.own_change > limit
+    remedy = solver_remedy(point, "Raise max_iter.") + " Then evaluate, or train, again."
+    return [
+        finding(
+            "warn" if drifts else "pass",
+            f"{text}.",
+            value=drift.own_change,
+            limit=limit,
+            checked=len(drift.samples),
+            affected=drift.own_flips,
+            remedy=remedy if drifts else "",
+        )
+    ]
+
+
+RULE = Rule(
+    name="output-drift",
+    severity="warn",
+    summary="Outputs change when the solve is finished",
+    meaning="The model's outputs change when this point is solved to the end, so its reported "
+    "results belong to a truncated iteration, not to the equilibrium.",
+    formula=f"the first output tensor moves by more than {FACTOR} times `max-residual`, or a "
+    "prediction (the argmax of a row of it) changes.",
+    causes=("The solve stops early, and the head has learned to read the unfinished state.",),
+    cures=("Train and evaluate with settings that converge.",),
+    needs="drift",
+    judge_point=judge,
+)

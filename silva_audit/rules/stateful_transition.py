@@ -1,0 +1,66 @@
+"""The rule `stateful-transition`."""
+
+from ..evidence import Hazard, Point
+from ..report import Finding
+from ..settings import Settings
+from .random_transition import culprit
+from .rule import Rule, finding, number
+
+
+def _changes(hazard: Hazard) -> str:
+    what = ", ".join(hazard.changed) or "what the next call returns"
+    return (
+        f"{culprit(hazard)} changes {what} at every call of f in {' and '.join(hazard.modes)} mode"
+    )
+
+
+def judge(point: Point, settings: Settings) -> list[Finding]:
+    stateful = [
+        finding(
+            "fail",
+            f"{_changes(hazard)}, so the model depends on how many iterations it has run.",
+            where=hazard.where,
+            remedy="Replace it with nn.GroupNorm or nn.LayerNorm, or keep it in eval mode."
+            if "running_mean" in hazard.changed
+            else "Make the update once, before or after the solve.",
+        )
+        for hazard in point.hazards
+        if hazard.kind == "stateful"
+    ]
+    settling = [
+        finding(
+            "warn",
+            f"{_changes(hazard)}. That settles, but still moves f by {number(hazard.size)}.",
+            where=hazard.where,
+            value=hazard.size,
+            limit=settings.max_residual,
+            remedy="Update it once before each solve, as torch.nn.utils.parametrize.cached does.",
+        )
+        for hazard in point.hazards
+        if hazard.kind == "settling" and hazard.size and hazard.size > settings.max_residual
+    ]
+    return stateful + settling or [
+        finding("pass", "Calling f leaves no lasting change in the model.")
+    ]
+
+
+RULE = Rule(
+    name="stateful-transition",
+    severity="fail",
+    summary="Calling f changes the model",
+    meaning="Calling `f` changes the model. Frozen BatchNorm passes. A buffer that settles on a "
+    "value independent of the state, as in spectral normalisation, warns only while it still moves "
+    "`f` by more than `max-residual`.",
+    formula="a call of `f` changes a buffer, a parameter or the next call's result, in eval or in "
+    "train mode.",
+    causes=(
+        "BatchNorm's running statistics.",
+        "A counter, a moving average or a cache inside `f`.",
+    ),
+    cures=(
+        "Use GroupNorm or LayerNorm.",
+        "Freeze BatchNorm by overriding `train()` to keep it in eval mode.",
+    ),
+    needs="hazards",
+    judge_point=judge,
+)

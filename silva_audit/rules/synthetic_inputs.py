@@ -1,0 +1,24 @@
+"""The rule `synthetic-inputs`."""
+
+from ..report import Finding
+from .rule import Case, Rule, finding
+
+
+def judge(case: Case) -> list[Finding]:
+    if not case.synthetic:
+        return []
+    text = "No data was given, so the inputs are synthetic. Real data may behave differently."
+    return [finding("warn", text, remedy="Pass real inputs with --data.")]
+
+
+RULE = Rule(
+    name="synthetic-inputs",
+    severity="warn",
+    summary="No data was given",
+    meaning="The inputs were synthesised from the model's shapes. Convergence and stability depend "
+    "on the input, so the verdict says little about real data.",
+    formula="no data was given.",
+    causes=("The file holds a model and no inputs.",),
+    cures=('Pass `--data`, or save `{"model": model, "inputs": x}`.',),
+    judge_model=judge,
+)

@@ -1,0 +1,127 @@
+"""Remembering a model's state, to put it back or to see what changed."""
+
+import contextlib
+import copy
+import functools
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Attributes:
+    """What every module's attributes are bound to, with the contents of plain containers."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._modules = [(module, dict(vars(module))) for module in root.modules()]
+        self._containers = [
+            (value, copy.copy(value) if value else None)
+            for _, attributes in self._modules
+            for value in attributes.values()
+            if isinstance(value, dict | list | set)
+        ]
+
+    def restore(self) -> None:
+        for module, attributes in self._modules:
+            vars(module).clear()
+            vars(module).update(attributes)
+        for container, contents in self._containers:
+            container.clear()
+            if contents:
+                (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+def held_tensors(root: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
+    """Each parameter, buffer and plain tensor attribute: its module's path, its name and itself."""
+    for path, module in root.named_modules():
+        own = (*module._parameters.items(), *module._buffers.items(), *vars(module).items())
+        for name, value in own:
+            if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+                yield path, name, value
+
+
+def same_values(a: Tensor, b: Tensor) -> bool:
+    """Equality in which NaN equals NaN."""
+    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+        return False
+    return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+class Snapshot(Attributes):
+    """The attributes, and the values and gradients of the tensors among them."""
+
+    def __init__(self, root: nn.Module, parameters: bool = True) -> None:
+        super().__init__(root)
+        dense = {
+            id(t): t
+            for _, _, t in held_tensors(root)
+            if t.layout == torch.strided and (parameters or not isinstance(t, nn.Parameter))
+        }
+        self._tensors = [
+            (t, t.data, t.detach().clone(), t.grad if t.is_leaf else None, t.requires_grad)
+            for t in dense.values()
+        ]
+
+    def restore(self) -> None:
+        super().restore()
+        for tensor, storage, values, grad, requires_grad in self._tensors:
+            if not same_values(storage, values):
+                with torch.inference_mode(storage.is_inference()):
+                    storage.copy_(values)
+            if tensor.is_leaf and not tensor.is_inference():
+                tensor.data, tensor.requires_grad = storage, requires_grad
+                if tensor.grad is not grad:
+                    tensor.grad = grad
+
+
+def reachable(function: Any) -> Iterator[tuple[str, Any]]:
+    """The closure cells, and the named objects, that a callable holds or names, to any depth."""
+    pending, seen = [("", function)], set()
+    while pending:
+        name, value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        yield name, value
+        if isinstance(value, types.CellType):
+            with contextlib.suppress(ValueError):  # An empty cell.
+                pending.append((name, value.cell_contents))
+        elif isinstance(value, types.MethodType):
+            pending += [(name, value.__self__), (name, value.__func__)]
+        elif isinstance(value, functools.partial):
+            pending += [(name, held) for held in (value.func, *value.args)]
+            pending += value.keywords.items()
+        elif isinstance(value, types.FunctionType):
+            code, names = value.__code__, value.__globals__
+            pending += zip(code.co_freevars, value.__closure__ or (), strict=True)
+            pending += [(name, default) for default in value.__defaults__ or ()]
+            pending += [(n, names[n]) for n in code.co_names if isinstance(names.get(n), nn.Module)]
+        elif isinstance(value, list | tuple) and len(value) <= 64:
+            pending += [(f"{name}_{i}", item) for i, item in enumerate(value) if callable(item)]
+        elif callable(value) and not isinstance(value, nn.Module | type):
+            pending += [
+                item for item in getattr(value, "__dict__", {}).items() if callable(item[1])
+            ]
+
+
+class Bindings(Attributes):
+    """What a transition's names meant during its solve.
+
+    A forward pass goes on to rebind closure variables (`x = solve(lambda z: f(z, x))`) and to
+    replace masks and caches, after which the same callable would be another map.
+    """
+
+    def __init__(self, root: nn.Module, function: Any) -> None:
+        super().__init__(root)
+        self._cells = []
+        for _, cell in reachable(function):
+            if isinstance(cell, types.CellType):
+                with contextlib.suppress(ValueError):
+                    self._cells.append((cell, cell.cell_contents))
+
+    def restore(self) -> None:
+        super().restore()
+        for cell, contents in self._cells:
+            cell.cell_contents = contents

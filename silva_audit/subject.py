@@ -1,0 +1,106 @@
+"""The model under audit."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .errors import AuditError, describe
+from .inputs import Call
+from .snapshot import Snapshot, held_tensors, reachable
+
+
+class Subject:
+    """A callable and the modules behind it, put back into the same state before every pass.
+
+    For a plain function, `root` gathers the modules that `holder` (by default itself) refers to.
+    """
+
+    def __init__(self, model: Callable[..., Any], holder: Any = None) -> None:
+        self.model = model
+        self.root = _root_of(model if holder is None else holder)
+        inner = getattr(model, "_orig_mod", model)
+        self.forward = inner.forward if isinstance(inner, nn.Module) else model
+        self.paths = {
+            id(module): path.replace("_orig_mod.", "") for path, module in self.root.named_modules()
+        }
+        self._frozen = [m for m in self.root.modules() if self.root.training and not m.training]
+        self.device: torch.device | None = None
+
+    @contextmanager
+    def borrowed(self, device: str | None) -> Iterator[None]:
+        """Move the model to `device`, and leave it as it was found, whatever happens."""
+        self._snapshot = original = Snapshot(self.root)
+        try:
+            if device is not None:
+                self.root.to(_usable(device))
+                self.device, self._snapshot = torch.device(device), Snapshot(self.root)
+            elif len(devices := {p.device for p in self.root.parameters()}) == 1:
+                self.device = devices.pop()
+            yield
+        finally:
+            original.restore()
+
+    def reset(self, train: bool) -> None:
+        """Undo the last pass. Modules that were frozen in a training model stay frozen."""
+        self._snapshot.restore()
+        self.set_mode(train)
+
+    def set_mode(self, train: bool) -> None:
+        self.root.train(train)
+        for module in self._frozen:
+            module.training = False
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The one floating dtype of the parameters, or of the buffers if there are none."""
+        tensors = list(self.root.parameters()) or [t for _, _, t in held_tensors(self.root)]
+        dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+        return dtypes.pop() if len(dtypes) == 1 else None
+
+    def prepared(self, call: Call, cast: bool = True) -> Call:
+        """A copy of the inputs that the model may overwrite, on its device and in its dtype."""
+        dtype = self.dtype if cast else None
+
+        def convert(tensor: Tensor) -> Tensor:
+            wanted = dtype if tensor.is_floating_point() else None
+            return tensor.detach().to(device=self.device, dtype=wanted, copy=True)
+
+        return call.map(convert)
+
+    def graph_ids(self, call: Call) -> Tensor | None:
+        """The `batch` argument, which gives each node's graph."""
+        try:
+            named = dict(inspect.signature(self.forward).bind(*call.args, **call.kwargs).arguments)
+        except (TypeError, ValueError):
+            named = {}
+        values = (*call.args, *call.kwargs.values())
+        graphs = [getattr(v, "batch", None) for v in values if hasattr(v, "edge_index")]
+        for ids in (named.get("batch"), call.kwargs.get("batch"), *graphs):
+            if isinstance(ids, Tensor) and ids.ndim == 1 and not ids.is_floating_point():
+                return ids
+        return None
+
+
+def _root_of(model: Any) -> nn.Module:
+    owner = getattr(model, "__self__", model)
+    if isinstance(owner, nn.Module):
+        return owner
+    root = nn.Module()
+    for name, value in reachable(model):
+        if isinstance(value, nn.Module) and value not in root.modules():
+            root._modules[name if name not in root._modules else f"{name}_{len(root._modules)}"] = (
+                value
+            )
+    root.training = all(child.training for child in root.children())
+    return root
+
+
+def _usable(device: str) -> torch.device:
+    try:
+        return torch.zeros(1, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise AuditError(f"cannot use the device {device!r}: {describe(error)}") from None

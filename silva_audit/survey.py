@@ -1,0 +1,135 @@
+"""Taking every sample through the basic measurements, a batch at a time."""
+
+import difflib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from .capture.passes import Runner
+from .capture.session import Session
+from .errors import AuditError
+from .evidence import Point
+from .inputs import Batches, Call
+from .measure.basics import measure_basics, open_site
+from .measure.coupling import choose_layout
+from .measure.site import Site
+from .merging import absorb, pad
+from .progress import Progress
+from .settings import Settings
+
+_LARGE, _STREAMED = 2048, 1024
+
+
+@dataclass
+class Batch:
+    """One call, its pass and its points."""
+
+    call: Call
+    session: Session
+    sites: list[Site]
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether row i of the inputs is sample i at every point, so that rows can be picked."""
+        rows = self.call.rows
+        return all(s.layout.unit == "row" and s.samples.count == rows for s in self.sites)
+
+
+def badness(site: Site, settings: Settings) -> torch.Tensor:
+    """How much each sample deserves a closer look: its radius, or more if it is unconverged."""
+    point, limit = site.point, settings.at(site.point.name).max_residual
+    radius, residual = (
+        torch.tensor([v or 0.0 for v in values]) for values in (point.damped_radius, point.residual)
+    )
+    excess = (1 + (residual / limit).log10() / 10).masked_fill(residual <= limit, 0)
+    return torch.maximum(radius, excess).masked_fill(~torch.tensor(point.finite), -math.inf)
+
+
+@dataclass
+class Survey:
+    """The points over all batches so far, and the batch that holds the worst sample."""
+
+    runner: Runner
+    batches: Batches
+    settings: Settings
+    progress: Progress
+    points: dict[str, Point] = field(default_factory=dict)
+    unexplained: list[str] = field(default_factory=list)
+    rows: int = 0
+    worst: Batch | None = None
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Measure each batch. It is merged in once the caller has added what it wants to."""
+        self._choose_batch_size()
+        total, worst_score, done = self.batches.estimate(), -math.inf, 0
+        self.progress("Measuring", 0, total)
+        for done, call in enumerate(self.batches, 1):
+            if call.rows == 0:
+                continue
+            batch = self._measure(call)
+            yield batch
+            for site in batch.sites:
+                self._merge(site.point)
+            scores = [badness(site, self.settings).max().item() for site in batch.sites]
+            score = max(scores, default=-math.inf)
+            if self.worst is None or score > worst_score:
+                self.worst, worst_score = batch, score
+            self.rows += max((s.samples.count for s in batch.sites), default=call.rows or 1)
+            self.progress("Measuring", done, total)
+        if self.worst is None:
+            raise AuditError("the inputs are empty: there is no sample to audit")
+        self._check_point_names()
+
+    def _measure(self, call: Call) -> Batch:
+        session = self.runner.capture(call)
+        self.unexplained += [
+            place for place in session.unexplained if place not in self.unexplained
+        ]
+        if any(not found.z.numel() for found in session.equilibria):
+            raise AuditError("a state is empty: there is no sample to audit")
+        sites = []
+        for found in session.equilibria:
+            known = self.points.get(found.name)
+            # A point that is solved for some batches only still numbers its rows as the data does.
+            first = len(known.finite) if known and known.sample_unit == "state" else self.rows
+            sites.append(measure_basics(found, self.runner.subject, self.settings, first))
+        return Batch(call, session, sites)
+
+    def _merge(self, part: Point) -> None:
+        if part.name not in self.points:
+            self.points[part.name] = part.model_copy(deep=True)
+            pad(self.points[part.name], self.rows, front=True)
+            return
+        whole = self.points[part.name]
+        if whole.sample_unit != "state":
+            pad(whole, self.rows - len(whole.finite))
+        absorb(whole, part)
+
+    def _choose_batch_size(self) -> None:
+        """Stream one large tensor too, if its rows prove to be independent samples."""
+        batches = self.batches
+        if not batches.single or batches.batch_size or self.runner.bare:
+            return
+        call = next(iter(batches))
+        if (call.rows or 0) <= _LARGE:
+            return
+        trial = call.take(slice(61))
+        try:
+            session = self.runner.capture(trial)
+        except AuditError:
+            return
+        sites = [
+            open_site(found, self.runner.subject, self.settings) for found in session.equilibria
+        ]
+        for site in sites:
+            choose_layout(site)
+        if Batch(trial, session, sites).has_rows:
+            batches.batch_size = _STREAMED
+
+    def _check_point_names(self) -> None:
+        for name in self.settings.points.keys() - self.points.keys() if self.points else ():
+            close = difflib.get_close_matches(name, self.points, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"it has {', '.join(self.points)}"
+            raise AuditError(f"the settings name a point {name!r} that the model lacks; {hint}")
