@@ -213,7 +213,7 @@ class SILVACortexNetwork(nn.Module):
         return output
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        nn.Module.__setstate__(self, state)
         # silva-networks 1.2.2 kept the links in a plain list, which eval() never reached.
         if "links" in self.__dict__:
             links = self.__dict__.pop("links")

@@ -42,10 +42,10 @@ class SILVAVariationalDropout(nn.Module):
         return f"dropout={self.dropout}, channelwise={self.channelwise}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "masks": {}}
+        return {**nn.Module.__getstate__(self), "masks": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        nn.Module.__setstate__(self, state)
         self.reset_mask()
 
 

@@ -4,6 +4,7 @@ torch's own sparse products have no `torch.func` rules. This one runs on the `em
 kernel, which is a CSR product that never forms a tensor with a row for each edge.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -53,7 +54,7 @@ class Adjacency:
         dtype = _accumulator(values.dtype)
         wide, weights = values.to(dtype), weights.to(dtype)
         if self._compressed:
-            total: Tensor = _Product.apply(wide, weights, *self._compressed)
+            total = _product(wide, weights, *self._compressed)
         else:
             messages = wide.index_select(0, self.source) * weights[:, None]
             total = wide.new_zeros(self.targets, wide.shape[1]).index_add(0, self.target, messages)
@@ -62,10 +63,11 @@ class Adjacency:
     def softmax(self, scores: Tensor) -> Tensor:
         """The softmax of one score an edge, over the edges that share a target."""
         scores = scores.to(_accumulator(scores.dtype))
-        zeros = scores.new_zeros(self.targets)
-        peaks = zeros.scatter_reduce(0, self.target, scores.detach(), "amax", include_self=False)
-        weights = (scores - peaks.gather(0, self.target)).exp()
-        return weights / zeros.scatter_add(0, self.target, weights).gather(0, self.target)
+        lowest = scores.new_full((self.targets,), -torch.inf)
+        peaks = lowest.scatter_reduce(0, self.target, scores.detach(), "amax")
+        weights = (scores - peaks.index_select(0, self.target)).exp()
+        totals = scores.new_zeros(self.targets).index_add(0, self.target, weights)
+        return weights / totals.index_select(0, self.target)
 
 
 def _accumulator(dtype: torch.dtype) -> torch.dtype:
@@ -108,7 +110,7 @@ class _Product(torch.autograd.Function):
         values, weights = ctx.saved_tensors
         to_values = to_weights = None
         if ctx.needs_input_grad[0]:
-            to_values = _Product.apply(grad, weights, ctx.out_of, ctx.into)
+            to_values = _product(grad, weights, ctx.out_of, ctx.into)
         if ctx.needs_input_grad[1]:
             to_weights = _edge_dots(grad.contiguous(), ctx.into.ends, values, ctx.out_of.ends)
         return to_values, to_weights, None, None
@@ -117,9 +119,7 @@ class _Product(torch.autograd.Function):
     def jvp(ctx: Any, *tangents: Any) -> Any:
         values, weights = ctx.saved_tensors
         edges = ctx.into, ctx.out_of
-        return _Product.apply(tangents[0], weights, *edges) + _Product.apply(
-            values, tangents[1], *edges
-        )
+        return _product(tangents[0], weights, *edges) + _product(values, tangents[1], *edges)
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
@@ -128,4 +128,7 @@ class _Product(torch.autograd.Function):
             for tensor, dim in zip(args[:2], in_dims[:2], strict=True)
         )
         pairs = zip(values, weights, strict=True)
-        return torch.stack([_Product.apply(*pair, *args[2:]) for pair in pairs]), 0
+        return torch.stack([_product(*pair, *args[2:]) for pair in pairs]), 0
+
+
+_product: Callable[..., Tensor] = _Product.apply

@@ -1,7 +1,7 @@
 """Random inputs for a model that came without data.
 
-The model's layers suggest shapes, and a trial call, with each solve cut to one step, picks the first
-that the model accepts.
+The model's layers suggest shapes, and a trial call, with each solve cut to one step, picks the
+first that the model accepts.
 """
 
 import inspect
@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, islice, product
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,8 @@ from silva_networks.solvers import Problem, observing
 
 from ..errors import AuditError, describe
 from ..inputs import Call
+from ..isolation import own_randomness
+from ..snapshot import Snapshot
 
 _SAMPLES = 32
 _GRAPHS, _NODES = 4, 48
@@ -75,10 +77,9 @@ def synthesise(model: nn.Module, *, shape: tuple[int, ...] | None = None, seed: 
         candidates = _unique(_Rows(tuple(shape[1:]), size) for size in vocabularies)
         count = shape[0]
     first_refusal = ""
-    for rows in candidates:
-        if count * math.prod(rows.shape) > _MOST_ELEMENTS:
-            continue
-        for edges in maker.edge_rows:
+    fitting = (rows for rows in candidates if count * math.prod(rows.shape) <= _MOST_ELEMENTS)
+    with _trials(model):
+        for rows, edges in product(fitting, maker.edge_rows):
             # Two rows weed out wrong shapes cheaply.
             refusal = None if shape else _refusal(model, maker.call(2, rows, edges))
             if not refusal:
@@ -228,32 +229,25 @@ def _one_step(problem: Problem) -> SolverResult:
     return replace(problem, config=replace(problem.config, max_iter=1, indexing=())).run()
 
 
+@contextmanager
+def _trials(model: nn.Module) -> Iterator[None]:
+    """Quick, quiet calls in eval mode, after which the model is as it was."""
+    snapshot = Snapshot(model)
+    quiet = warnings.catch_warnings(action="ignore")
+    try:
+        with torch.no_grad(), own_randomness(), observing(_one_step), quiet:
+            model.eval()
+            yield
+    finally:
+        snapshot.restore()
+
+
 def _refusal(model: nn.Module, call: Call) -> str | None:
     """Why the model refuses the call, or None if it accepts it."""
-    device = next((tensor.device for tensor in _tensors(model)), torch.device("cpu"))
-    args = [tensor.to(device) for tensor in call.args]
-    kwargs = {name: tensor.to(device) for name, tensor in call.kwargs.items()}
-    with _restoring(model, device), observing(_one_step), warnings.catch_warnings(action="ignore"):
-        try:
-            model.eval()(*args, **kwargs)
-        except Exception as error:  # A model may refuse a shape in any way.
-            return describe(error)
+    device = next((tensor.device for tensor in _tensors(model)), None)
+    trial = call.map(lambda tensor: tensor.to(device=device, copy=True))
+    try:
+        model(*trial.args, **trial.kwargs)
+    except Exception as error:  # A model may refuse a shape in any way.
+        return describe(error)
     return None
-
-
-@contextmanager
-def _restoring(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Puts back each module's attributes and buffers, and the random state."""
-    attributes = [(m, dict(vars(m)), dict(m._buffers)) for m in model.modules()]
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    with torch.no_grad(), torch.random.fork_rng([] if device.type == "cpu" else [device]):
-        try:
-            yield
-        finally:
-            for module, plain, own_buffers in attributes:
-                vars(module).clear()
-                vars(module).update(plain)
-                module._buffers.update(own_buffers)
-            for buffer, saved in buffers:
-                if not torch.equal(buffer, saved):
-                    buffer.copy_(saved)

@@ -43,10 +43,11 @@ def tabular_to_silva_graph(
         if column is not None and column.shape[:1] != x.shape[:1]:
             raise ValueError(f"{name} has shape {tuple(column.shape)} for {len(x)} rows")
     x = standardise(x[:max_samples]) if normalize else x[:max_samples]
+    ids = (ids if ids.is_floating_point() else ids.long())[:max_samples]
     graph = GraphTensorBatch(
         x,
         y=None if labels is None else labels[:max_samples],
-        batch=(ids := (ids if ids.is_floating_point() else ids.long())[:max_samples]),
+        batch=ids,
         metadata=metadata,
     )
     if not x.isfinite().all():
@@ -74,12 +75,14 @@ def _nearest(points: Tensor, ids: Tensor, k: int) -> Tensor:
     """The (2, E) edges into each row from its nearest rows with the same id."""
     from sklearn.neighbors import NearestNeighbors
 
+    # Beyond about eight columns a tree visits most rows anyway, and more slowly.
+    algorithm = "kd_tree" if points.shape[1] <= 8 else "brute"
     edges = [torch.empty(2, 0, dtype=torch.int64)]
     for rows in ids.argsort(stable=True).split(ids.bincount().tolist()):
         if (count := min(k, len(rows) - 1)) > 0:
             # Centred, because a brute-force search expands |a - b|^2 into terms that cancel.
             own = points[rows] - points[rows].median(0).values
-            search = NearestNeighbors(n_neighbors=count).fit(own.numpy())
+            search = NearestNeighbors(n_neighbors=count, algorithm=algorithm).fit(own.numpy())
             sources = rows[torch.from_numpy(search.kneighbors(return_distance=False))]
             edges.append(torch.stack([sources.flatten(), rows.repeat_interleave(count)]))
     joined = torch.cat(edges, dim=1)

@@ -119,17 +119,19 @@ class GraphAttentionLocal(GraphBranch):
         if not edge_index.numel():
             return torch.zeros_like
 
-        # Each head of each node becomes a node of its own, so one product serves all heads.
-        ends = edge_index[..., None] * heads + torch.arange(heads, device=z.device)
+        # Each head of each node becomes a node of its own, so one product serves all heads. With
+        # the edges in order of destination, each step walks through memory in order.
+        order = edge_index[1].argsort(stable=True)
+        ends = edge_index[:, order, None] * heads + torch.arange(heads, device=z.device)
         source, target = ends.flatten(1)
         edges = Adjacency(source, target, nodes * heads, nodes * heads, width=self.head_dim)
         attention = torch.cat([_per_head(self.attn_src), _per_head(self.attn_dst)]).T
-        bonus = None if edge_scores is None else edge_scores.flatten()
+        bonus = None if edge_scores is None else edge_scores[order].flatten()
 
         def attend(y: Tensor) -> Tensor:
             h = self.node_proj(y)
-            sending, receiving = (h @ attention).chunk(2, dim=1)
-            scores = sending.flatten().gather(0, source) + receiving.flatten().gather(0, target)
+            sending, receiving = (half.flatten() for half in (h @ attention).chunk(2, dim=1))
+            scores = sending.index_select(0, source) + receiving.index_select(0, target)
             if bonus is None:
                 scores = self.leaky_relu(scores)
             elif self.edge_term == "inside":

@@ -133,4 +133,4 @@ def _pick(rows: Tensor, chosen: Tensor) -> Tensor:
     """(graphs, n, d) and (graphs, n, k) -> (graphs, n, k, d)."""
     starts = torch.arange(len(rows), device=rows.device)[:, None, None] * rows.shape[1]
     picked = rows.flatten(0, 1).index_select(0, (chosen + starts).flatten())
-    return picked.unflatten(0, chosen.shape)
+    return picked.view(*chosen.shape, rows.shape[-1])

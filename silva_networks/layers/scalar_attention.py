@@ -1,5 +1,6 @@
 """Attention whose tokens are single numbers, with derivatives that form no further d-by-d array."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,8 +18,7 @@ def scalar_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """out_j = sum_i values_i A_ij, with A_ij = softmax_j(queries_i keys_j); all are (..., d)."""
     if values.numel() * values.shape[-1] < _FEW:
         return (values[..., None, :] @ _weights(queries, keys)).squeeze(-2)
-    out: Tensor = _ScalarAttention.apply(queries, keys, values.to(keys.dtype))[0]
-    return out
+    return _attend(queries, keys, values.to(keys.dtype))[0]
 
 
 class _ScalarAttention(torch.autograd.Function):
@@ -59,3 +59,6 @@ class _ScalarAttention(torch.autograd.Function):
         sums = torch.stack([offset, values * d_queries, values * queries], dim=-2) @ weights
         direct, by_queries, by_keys = sums.unbind(-2)
         return direct + keys * by_queries + d_keys * by_keys, None
+
+
+_attend: Callable[..., tuple[Tensor, Tensor]] = _ScalarAttention.apply

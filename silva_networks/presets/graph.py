@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..arguments import check_at_least, check_choice
 from ..dropout import reset_masks
+from ..field import Map
 from ..layers import (
     GatedMeanFieldGlobal,
     GraphAttentionLocal,
@@ -37,7 +38,7 @@ class SILVAGraphPresetLayer(Point):
     L applies `local` `local_depth` times, with tanh in between.
     """
 
-    activation, output_activation = torch.tanh, torch.relu
+    activation, output_activation = staticmethod(torch.tanh), staticmethod(torch.relu)
 
     def __init__(
         self,
@@ -81,9 +82,8 @@ class SILVAGraphPresetLayer(Point):
         encoder = self.input_injection
         wiring = Wiring("input_injection", encoder, encoder(x), edge_index=edge_index, batch=batch)
         wiring.activate("activation", self.activation)
-        wiring.add(
-            "L", "local", self.local, *[self.activation, self.local] * (self.local_depth - 1)
-        )
+        again: list[Map] = [self.activation, self.local]
+        wiring.add("L", "local", self.local, *again * (self.local_depth - 1))
         wiring.add("G", "global_term", self.global_term)
         wiring.then("output_activation", self.output_activation)
         wiring.then("norm", self.norm)

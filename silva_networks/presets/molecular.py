@@ -35,7 +35,7 @@ class SILVAMolecularLayer(Point):
     holds one dropout mask and follows one power step of the spectral normalisation.
     """
 
-    output_activation = torch.relu
+    output_activation = staticmethod(torch.relu)
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class SILVAMolecularLayer(Point):
             setattr(self, name, SpectralLinear(getattr(self, name)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        nn.Module.__setstate__(self, state)
         # silva-networks 1.2.2 saved parts that change at every step of a training solve.
         if isinstance(self.W_stim, nn.Linear) and hasattr(self.W_stim, "weight_orig"):
             self._normalise()
@@ -177,7 +177,7 @@ class SILVAMolecularRegressor(nn.Module):
             )
             for dim, config in zip(widths, configs, strict=True)
         )
-        self.connectors = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
+        self.connectors = nn.ModuleList(_connector(*pair) for pair in pairwise(widths))
         self.edge_projectors = nn.ModuleList(adapter(widths[0], dim) for dim in widths)
         self.regressor = build_head((widths[-1], widths[-1]), out_dim)
 
@@ -215,6 +215,14 @@ class SILVAMolecularRegressor(nn.Module):
         state = results[-1].z
         output = self.regressor(Graphs(state, batch).mean(state)).squeeze(-1)
         return network_output(output, results, return_state, return_results)
+
+
+def _connector(in_dim: int, out_dim: int) -> nn.Linear:
+    # At PyTorch's default scale the stimulus is weaker than the recurrent terms, and the point
+    # that it feeds seldom settles.
+    connector = nn.Linear(in_dim, out_dim)
+    nn.init.normal_(connector.weight, std=3.5 / in_dim**0.5)
+    return connector
 
 
 def _encode(kind: str, values: Tensor, table: nn.Embedding, projector: nn.Linear | None) -> Tensor:
