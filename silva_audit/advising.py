@@ -32,6 +32,11 @@ def _is_sound(point: Point, settings: Settings) -> bool:
     return all(finding.status == "pass" for finding in findings) and all(point.finite)
 
 
+def _starts_broken(point: Point) -> bool:
+    """Whether the first call of f already gives NaN or Inf, which is no fault of the solver."""
+    return any(curve.residual[0] is None for curve in point.curves)
+
+
 def _steps_needed(point: Point) -> float:
     return max(known(point.iterations_needed).values(), default=0)
 
@@ -57,7 +62,7 @@ class Adviser:
                 point.no_advice = (
                     "No solver setting helps until f is a function of the state alone."
                 )
-            elif "damped_radius" not in point.unmeasured:
+            elif "damped_radius" not in point.unmeasured and not _starts_broken(point):
                 self._advise(point, settings.at(point.name))
         survey.runner.configs.clear()
 

@@ -131,6 +131,13 @@ class Restarts(Record):
     alignment: list[Number]
 
 
+class Repulsion(Record):
+    """The damped radius, less its error bar, at the fixed point that the solve did not reach."""
+
+    samples: list[int]
+    damped_radius: list[Number]
+
+
 class Drift(Record):
     """The model's outputs after `iterations[k]` steps at this point, against a finished solve.
 
@@ -244,6 +251,7 @@ class Point(Record):
     coupling: Coupling | None = None
     jumps: Jumps | None = None
     restarts: Restarts | None = None
+    repulsion: Repulsion | None = None
     drift: Drift | None = None
     gradient: Gradient | None = None
     growth: Growth | None = None

@@ -21,9 +21,11 @@ from .measure.hazards import find_hazards
 from .measure.jumps import measure_jumps
 from .measure.restarts import measure_restarts
 from .measure.site import Site, Unmeasurable
+from .measure.stability import measure_repulsion
 from .merging import add_hazards
 from .rules import RULES
 from .rules.gate import why_skipped
+from .rules.rule import residual_limit
 from .settings import MIB, Settings
 from .survey import Batch, badness
 
@@ -105,6 +107,9 @@ class Inspection:
                 if self._wants(site, name):
                     with site.measuring(name):
                         measure(site)
+            if self._is_unconverged(site) and "damped_radius" not in site.point.unmeasured:
+                with site.measuring():
+                    measure_repulsion(site)
             if self.settings.effort != "quick":
                 with site.measuring("contraction_bound"):
                     measure_branches(site)
@@ -114,6 +119,10 @@ class Inspection:
         self._batch_mates([site for site in sites if self._wants(site, "coupling")])
         self._train_hazards()
         self._gradients([site for site in sites if self._wants(site, "gradient")])
+
+    def _is_unconverged(self, site: Site) -> bool:
+        limit = residual_limit(site.point, self.settings.at(site.point.name))
+        return any(residual and residual > limit for residual in site.point.residual)
 
     def _wants(self, site: Site, name: str) -> bool:
         """Whether a selected rule needs this measurement, and it can be taken."""

@@ -7,7 +7,7 @@ from .evidence import SAMPLE_FIELDS, Drift, Gradient, Hazard, Point, Record
 from .measure.residual import CURVES
 from .measure.stability import PLOTTED_SAMPLES
 
-_BY_SAMPLE = ("jacobian_check", "jumps", "restarts", "growth")
+_BY_SAMPLE = ("jacobian_check", "jumps", "restarts", "repulsion", "growth")
 
 
 def pad(point: Point, count: int, front: bool = False) -> None:

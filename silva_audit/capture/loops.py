@@ -188,10 +188,10 @@ def _unexplained(sketcher: Sketcher, chosen: list[Chain]) -> list[str]:
             merged.append((start, end, place))
     for known in sketcher.session.equilibria:
         earlier = [span for span in merged if span[0] < known.time]
-        if known.source == "marked" and earlier:
-            # A mark accounts for the loop just before it.
-            if not any(earlier[-1][1] < chain.start < known.time for chain in chosen):
-                merged.remove(earlier[-1])
+        # A mark accounts for the loop just before it.
+        between = (earlier[-1][1] < chain.start < known.time for chain in chosen if earlier)
+        if known.source == "marked" and earlier and not any(between):
+            merged.remove(earlier[-1])
     return [place for _, _, place in merged]
 
 

@@ -10,7 +10,7 @@ from silva_networks.jacobian import Jacobian
 from silva_networks.krylov import Extents, Gauge, extents, resolvent
 from silva_networks.krylov.extents import sample_groups
 
-from ..evidence import Eigenvalues
+from ..evidence import Eigenvalues, Repulsion
 from .site import Site, ratio
 
 PLOTTED_SAMPLES = 8
@@ -63,6 +63,14 @@ def measure_radii(site: Site, limit: float) -> None:
     if len(open_):
         right = search(site, [Gauge(None, limit=edge)], only=open_)
         point.abscissa, point.abscissa_error = right.value[0].tolist(), right.error[0].tolist()
+
+
+def measure_repulsion(site: Site) -> None:
+    """An iteration that circles an unstable fixed point can look stable at every state it visits."""
+    jacobian = Jacobian(site.f, site.finished, site.jacobian.route, site.samples)
+    found = search(site, [Gauge(site.found.solver.alpha)], jacobian)
+    least = (found.value - found.error)[0].tolist()
+    site.point.repulsion = Repulsion(samples=site.indices, damped_radius=least)
 
 
 def _outer_eigenvalues(

@@ -3,13 +3,24 @@
 from ..evidence import Point
 from ..report import Finding
 from ..settings import Settings
-from .rule import Rule, blame, finding, known, missing, number, solver_remedy, tolerating, unknown
+from .rule import (
+    Rule,
+    blame,
+    finding,
+    known,
+    missing,
+    number,
+    residual_limit,
+    solver_remedy,
+    tolerating,
+    unknown,
+)
 
 FACTOR = 10
 
 
 def judge(point: Point, settings: Settings) -> list[Finding]:
-    allowed = max(settings.max_residual, point.residual_floor)
+    allowed = residual_limit(point, settings)
     limit = FACTOR * allowed
     # Samples with a large residual are already the business of not-converged.
     small = {i for i, residual in known(point.residual).items() if residual <= allowed}

@@ -3,11 +3,22 @@
 from ..evidence import Point
 from ..report import Finding
 from ..settings import Settings
-from .rule import Rule, blame, finding, known, missing, number, solver_remedy, tolerating, unknown
+from .rule import (
+    Rule,
+    blame,
+    finding,
+    known,
+    missing,
+    number,
+    residual_limit,
+    solver_remedy,
+    tolerating,
+    unknown,
+)
 
 
 def judge(point: Point, settings: Settings) -> list[Finding]:
-    limit = max(settings.max_residual, point.residual_floor)
+    limit = residual_limit(point, settings)
     residuals, absent = known(point.residual), missing(point, point.residual)
     above = {i: r for i, r in residuals.items() if r > limit}
     if above:

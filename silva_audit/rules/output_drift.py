@@ -3,7 +3,7 @@
 from ..evidence import Point
 from ..report import Finding
 from ..settings import Settings
-from .rule import Rule, finding, number, solver_remedy
+from .rule import Rule, finding, number, residual_limit, solver_remedy
 
 FACTOR = 10
 
@@ -12,7 +12,7 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
     drift = point.drift
     if drift is None or drift.own_change is None:
         return []
-    limit = FACTOR * max(settings.max_residual, point.residual_floor)
+    limit = FACTOR * residual_limit(point, settings)
     text = f"Solving to the end moves the outputs by {number(drift.own_change)} (relative)"
     if drift.predictions:
         text += f" and changes {drift.own_flips} of {drift.predictions} predictions"

@@ -84,6 +84,11 @@ def missing(point: Point, values: Sequence[Number]) -> list[int]:
     return [i for i, value in enumerate(values) if value is None and point.finite[i]]
 
 
+def residual_limit(point: Point, settings: Settings) -> float:
+    """`max-residual`, or the dtype's rounding floor if that is higher."""
+    return max(settings.max_residual, point.residual_floor)
+
+
 def some(indices: Sequence[int], checked: int) -> str:
     """As in "3 of 64 samples (worst first: 7, 2, 40)"."""
     if checked == 1:

@@ -5,7 +5,18 @@ from collections import defaultdict
 from ..evidence import Point
 from ..report import Finding
 from ..settings import Settings
-from .rule import Rule, blame, finding, known, missing, number, solver_remedy, tolerating, unknown
+from .rule import (
+    Rule,
+    blame,
+    finding,
+    known,
+    missing,
+    number,
+    residual_limit,
+    solver_remedy,
+    tolerating,
+    unknown,
+)
 
 
 def _side(value: float | None, error: float | None, limit: float) -> int:
@@ -29,9 +40,7 @@ def _classify(point: Point, i: int, settings: Settings) -> str:
     if right > 0:
         return "hopeless"
     residual = point.residual[i]
-    converged = residual is not None and residual <= max(
-        settings.max_residual, point.residual_floor
-    )
+    converged = residual is not None and residual <= residual_limit(point, settings)
     if point.solver.name != "picard" and converged:
         return "rescued" if right < 0 else "undecided"
     return "unstable" if damped > 0 else "undecided"
@@ -44,6 +53,7 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
     for i, radius in radii.items():
         kinds[_classify(point, i, settings)][i] = radius
     failed = kinds["unstable"] | kinds["hopeless"]
+    repelled = _repelled(point, settings)
     reaches = f"The damped spectral radius (alpha = {point.solver.alpha:g}) reaches {{worst}}"
     if failed:
         text = f"{reaches}, against a limit of {number(limit)}; it fails in {{samples}}."
@@ -56,6 +66,13 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
             )
         found = blame("fail", failed, checked, text + _driver(point), limit=limit)
         found.remedy = solver_remedy(point, remedy)
+    elif repelled:
+        text = (
+            f"The iteration circles a fixed point whose damped spectral radius (alpha = "
+            f"{point.solver.alpha:g}) reaches {{worst}}, in {{samples}}."
+        )
+        found = blame("fail", repelled, checked, text, limit=limit)
+        found.remedy = solver_remedy(point, "Lower alpha.")
     elif kinds["undecided"]:
         text = f"{reaches}, and its error bar straddles the limit in {{samples}}."
         found = blame("unmeasured", kinds["undecided"], checked, text, limit=limit)
@@ -72,8 +89,17 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
             f"The largest damped spectral radius is {number(worst)}; the limit is {number(limit)}."
         )
         return [finding("pass", text, value=worst, limit=limit, checked=checked)]
-    missed = len(failed) + len(kinds["undecided"]) + len(absent)
+    missed = len(failed | repelled | kinds["undecided"]) + len(absent)
     return [tolerating(found, missed or len(point.finite), point, settings)]
+
+
+def _repelled(point: Point, settings: Settings) -> dict[int, float]:
+    """Unconverged samples of a Picard solve whose fixed point is unstable."""
+    if point.repulsion is None or point.solver.name != "picard":
+        return {}
+    radii = known(point.repulsion.damped_radius, point.repulsion.samples)
+    unconverged = {i for i in radii if (point.residual[i] or 0.0) > residual_limit(point, settings)}
+    return {i: radii[i] for i in unconverged if radii[i] >= max(1.0, settings.max_radius)}
 
 
 def _driver(point: Point) -> str:

@@ -1,0 +1,41 @@
+"""Planted faults and healthy look-alikes: what does the default audit say about each?"""
+
+import sys
+from collections import Counter
+
+from silva_audit import Report, Settings, audit
+
+from .zoo.faulty import faulty
+from .zoo.healthy import healthy
+from .zoo.parts import Specimen
+
+
+def audited(specimen: Specimen) -> Report:
+    return audit(*specimen.made(), Settings())
+
+
+def tripped(report: Report, *statuses: str) -> set[str]:
+    return {finding.rule for finding in report.findings if finding.status in statuses}
+
+
+def main() -> None:
+    planted, caught = Counter[str](), Counter[str]()
+    for specimen in faulty():
+        rule = str(specimen.rule)
+        planted[rule] += 1
+        caught[rule] += (found := rule in tripped(audited(specimen), "fail", "warn"))
+        if not found:
+            print(f"missed: {specimen.name}", file=sys.stderr)
+    print("| Rule | Planted | Caught |\n|---|---|---|")
+    for rule, count in planted.items():
+        print(f"| `{rule}` | {count} | {caught[rule]} |")
+    reports = {specimen.name: audited(specimen) for specimen in healthy()}
+    refused = [name for name, report in reports.items() if report.verdict != "pass"]
+    warned = {name: rules for name, r in reports.items() if (rules := tripped(r, "warn"))}
+    print(f"\nFaults caught: {caught.total()} of {planted.total()}")
+    print(f"Healthy models that did not pass: {len(refused)} of {len(reports)} {refused or ''}")
+    print(f"Healthy models with a warning: {len(warned)} of {len(reports)} {warned or ''}")
+
+
+if __name__ == "__main__":
+    main()

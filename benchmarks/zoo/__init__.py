@@ -1,0 +1,1 @@
+"""Models with known answers, for the calibration benchmark and the tests."""
