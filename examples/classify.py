@@ -1,13 +1,19 @@
 """The data split, the training loop and the last step that the examples share."""
 
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from silva_networks import SolverConfig, load_tabular_dataset
+from silva_networks import (
+    GraphTensorBatch,
+    SolverConfig,
+    load_tabular_dataset,
+    tabular_to_silva_graph,
+)
 
 
 def output_folder() -> Path:
@@ -37,22 +43,45 @@ def digits() -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return x[train], y[train], x[test], y[test]
 
 
-def fit(model: nn.Module, x: Tensor, y: Tensor, *, epochs: int, rate: float = 0.01) -> None:
-    """Minibatch AdamW. Weight decay on the transitions is what keeps them contractive."""
-    inner = {id(p) for name, p in model.named_parameters() if "state_network" in name}
-    groups = [
-        {"params": [p for p in model.parameters() if id(p) in inner], "weight_decay": 2.0},
-        {"params": [p for p in model.parameters() if id(p) not in inner], "weight_decay": 0.01},
-    ]
-    optimiser = torch.optim.AdamW(groups, lr=rate)
-    batches = [rows for _ in range(epochs) for rows in torch.randperm(len(x)).split(128)]
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, len(batches))
-    for rows in batches:
+def iris() -> GraphTensorBatch:
+    """The standardised flowers, each joined to its six nearest."""
+    return tabular_to_silva_graph(
+        load_tabular_dataset("iris"), k=6, normalize=True, undirected=True
+    )
+
+
+def _descend(
+    model: nn.Module, outputs: Iterable[tuple[Tensor, Tensor]], steps: int, rate: float
+) -> None:
+    """AdamW over (logits, labels). Strong decay of the branches keeps each point contractive."""
+    branches, others = [], []
+    for name, parameter in model.named_parameters():
+        recurrent = any(slot in name for slot in ("_network", "_term", "local"))
+        (branches if recurrent else others).append(parameter)
+    optimiser = torch.optim.AdamW(
+        [{"params": branches, "weight_decay": 2.0}, {"params": others}], rate
+    )
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
+    for logits, labels in outputs:
         optimiser.zero_grad()
-        nn.functional.cross_entropy(model(x[rows]), y[rows], label_smoothing=0.1).backward()
+        nn.functional.cross_entropy(logits, labels, label_smoothing=0.1).backward()
         optimiser.step()
         schedule.step()
     model.eval()
+
+
+def fit(model: nn.Module, x: Tensor, y: Tensor, *, epochs: int, rate: float = 0.01) -> None:
+    """Train on minibatches of rows."""
+    batches = [rows for _ in range(epochs) for rows in torch.randperm(len(x)).split(128)]
+    _descend(model, ((model(x[rows]), y[rows]) for rows in batches), len(batches), rate)
+
+
+def fit_nodes(model: nn.Module, graph: GraphTensorBatch, *, steps: int = 60) -> None:
+    """Train on the labels of 70% of the nodes, and print the accuracy on the others."""
+    inputs, labels = graph.model_kwargs(), torch.as_tensor(graph.y)
+    train, test = split(graph.num_entities, 0.3)
+    _descend(model, ((model(**inputs)[train], labels[train]) for _ in range(steps)), steps, 0.03)
+    print_accuracy(model(**inputs)[test], labels[test])
 
 
 def print_accuracy(logits: Tensor, labels: Tensor) -> None:

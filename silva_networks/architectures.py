@@ -198,15 +198,13 @@ class SILVACortexNetwork(nn.Module):
         return_results: bool = False,
     ) -> Any:
         """head(z_K), or with either flag a `SILVACortexOutput`."""
+        given = {"edge_index": edge_index, "edge_attr": edge_attr, "batch": batch}
+        graph = {name: value for name, value in given.items() if value is not None}
         results: list[SolverResult] = []
         for index, layer in enumerate(self.layers):
             if index:
                 x = self.links[index - 1](results[-1].z)
-            results.append(
-                layer(
-                    x, edge_index=edge_index, edge_attr=edge_attr, batch=batch, return_result=True
-                )
-            )
+            results.append(layer(x, **graph, return_result=True))
         output = self.head(results[-1].z)
         if return_state or return_results:
             return SILVACortexOutput(output, results[-1].z, [r.z for r in results], results)

@@ -99,7 +99,8 @@ class Wiring:
         if not self._joins_rows:
             return Leading(shape, batch_dims or int(len(shape) > 1))
         if batch is not None:
-            check_batch(batch, shape[0] if len(shape) == 2 else len(batch))
+            # Its length is not checked: a branch of the user's may keep nodes on another axis.
+            check_batch(batch, len(batch))
             if "edge_index" in self._used:
                 check_separate(self._context["edge_index"], batch)
             if not batch_dims and not self._joins_graphs and batch.shape == shape[:1]:

@@ -1,0 +1,31 @@
+"""Iris from table to report: a nearest-neighbour graph, the graph preset, and an audit.
+
+    python examples/iris_graph.py [DIR]
+
+Every flower is a node. The labels of 30% of them are held out.
+"""
+
+import torch
+from classify import fit_nodes, iris, report, solver
+
+from silva_networks import SILVAGraphPresetNetwork
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    graph = iris()
+    model = SILVAGraphPresetNetwork(
+        4,
+        16,
+        3,
+        graph_mode="GAT",
+        attention_mode="simple",
+        num_heads=2,
+        solver_configs=[solver("anderson", alpha=0.5), solver("anderson", alpha=0.2)],
+    )
+    fit_nodes(model, graph)
+    report(model, graph.model_kwargs(), "iris-graph")
+
+
+if __name__ == "__main__":
+    main()
