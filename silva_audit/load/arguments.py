@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .arrays import as_tensors
-from .batches import Batches
+from .batches import LazyBatches
 from .files import FileFault, listed
 from .labels import is_label, targets
 from .layout import Layout, Misfit, fit_layout, parameters_of
@@ -65,7 +65,7 @@ def _fitted(
     if not notes or x.numel() <= _EAGER_ELEMENTS:
         return layout.apply(x), notes
     size = batch_size or _LAZY_BATCH
-    return Batches(len(x), size, lambda first, stop: layout.apply(x[first:stop])), notes
+    return LazyBatches(len(x), size, lambda first, stop: layout.apply(x[first:stop])), notes
 
 
 def _is_dense(x: Any) -> bool:
@@ -86,7 +86,9 @@ def _positional(
     parameters = parameters_of(model)
     if len(items) > 1 and all(isinstance(item, list | tuple | dict) for item in items):
         batches = [arguments(item, model, target, None)[0] for item in items]
-        return Batches(len(batches), 1, lambda at, _: batches[at]), ["read as a list of batches"]
+        return LazyBatches(len(batches), 1, lambda at, _: batches[at]), [
+            "read as a list of batches"
+        ]
     labels = targets(target, [""] * len(items))
     notes = [f"item {at + 1} left out as labels" for at in labels]
     kept = [item for at, item in enumerate(items) if at not in labels]

@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Batches:
+class LazyBatches:
     """Yields `read(start, stop)` for each run of `size` of the `count` items, on every pass."""
 
     count: int

@@ -15,12 +15,13 @@ from ..settings import Limits
 from .cells import decimal_mark, is_number
 from .files import FileFault, check_unpacked
 from .labels import is_label
-from .tables import Table
+from .tables import Table, check_columns
 
-_HEAD = 2**20
+_HEAD = 2**22
 _ROWS = 200
-_SNIFFED = 20_000
+_SNIFFED = 1000
 _MISSING = frozenset(["na", "nan", "n/a", "#n/a", "null", "none", "?", "-", "inf", "-inf"])
+_NO_NUMBERS = "holds no row of numbers; pass a table with one sample a row"
 _UNKNOWN = (
     "is not a table or any other kind of data read here; pass .pt, .npy, .npz, safetensors, "
     "CSV, TSV, Parquet, a folder of images or FILE.py:FUNCTION"
@@ -30,32 +31,28 @@ Row = list[str]
 
 
 def read_delimited(path: Path, limits: Limits) -> Table:
+    size = path.stat().st_size
     # The shortest cell, two bytes, becomes a float64 in pandas and again in the tensor.
-    check_unpacked(8 * path.stat().st_size, limits)
+    check_unpacked(8 * size, limits)
     encoding = get_encoding(path)
     if encoding is None:
         raise FileFault(_UNKNOWN)
-    with path.open(encoding=encoding, errors="replace") as file:
-        lines = file.readlines(_HEAD)[:_ROWS]
-    if any("\0" in line for line in lines):
-        raise FileFault(_UNKNOWN)
-    delimiter = _delimiter(lines)
-    spaced = delimiter == " "
-    source = [line.strip() for line in lines] if spaced else lines
-    reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True)
-    rows = [[cell.strip() for cell in row] for row in reader]
+    delimiter, rows = _first_rows(path, encoding)
     header, start = _header(rows)
     width = max(map(len, [header, *rows[start:]]))
-    mark = decimal_mark(chain.from_iterable(rows[start:]), delimiter)
+    mark = decimal_mark(dict.fromkeys(chain.from_iterable(rows[start:])), delimiter)
+    # pandas pads every row to the widest, so one long row would multiply the short ones.
+    too_many = (2 * size + 2**20) // width
     try:
         frame = pd.read_csv(
             path,
             encoding=encoding,
             encoding_errors="replace",
             compression=None,
-            sep=r"\s+" if spaced else delimiter,
+            sep=r"\s+" if delimiter == " " else delimiter,
             skipinitialspace=True,
             skiprows=start,
+            nrows=too_many,
             skip_blank_lines=False,
             header=None,
             names=range(width),
@@ -68,22 +65,45 @@ def read_delimited(path: Path, limits: Limits) -> Table:
     except pd.errors.ParserError as error:
         cause = describe(error).rpartition("error: ")[2]
         raise FileFault(f"has a broken row ({cause}); give every row the same cells") from None
+    if len(frame) == too_many:
+        raise FileFault(f"has mostly rows far shorter than its {width:,} columns; remove them")
     frame.index = pd.RangeIndex(start + 1, start + 1 + len(frame))
-    filled = _filled_width(rows[start:])
-    if header and header[0] and len(header) == filled - 1:
-        header = ["", *header]  # R writes no cell above its row names.
+    if header and header[0] and _has_row_names(rows[start:], len(header)):
+        header = ["", *header]
     names = [*header, *[""] * (width - len(header))]
     notes = [f"column names taken from row {start}"] if header and is_number(header[-1]) else []
     return Table(frame, names, mark, notes)
 
 
+def _first_rows(path: Path, encoding: str) -> tuple[str, list[Row]]:
+    """The delimiter, and enough rows to find the header and the decimal mark."""
+    with path.open(encoding=encoding, errors="replace") as file:
+        head = file.read(_HEAD)
+    if "\0" in head:
+        raise FileFault(_UNKNOWN)
+    lines = head.split("\n", _ROWS)
+    if len(lines) > _ROWS or len(head) == _HEAD:
+        lines.pop()
+    delimiter = _delimiter(lines)
+    ends = " \t" if delimiter == " " else ""
+    source = (f"{line.strip(ends)}\n" for line in lines)
+    try:
+        rows = list(csv.reader(source, delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        raise FileFault(_UNKNOWN) from None
+    check_columns(max(map(len, rows)))
+    return delimiter, [[cell.strip() for cell in row] for row in rows]
+
+
 def _delimiter(lines: list[str]) -> str:
     """Judged on the last lines at hand, below any title."""
-    body = [line.strip(" \n") for line in lines if any(map(str.isdigit, line))]
+    body = [line for line in lines if any(map(str.isdigit, line))]
     if not body:
-        raise FileFault("holds no row of numbers; pass a table with one sample a row")
-    last = body[len(body) // 2 :][-max(2, min(10, _SNIFFED // len(body[-1]))) :]
-    sample = "\n".join(" ".join(filter(None, line.split(" "))) for line in last)
+        raise FileFault(_NO_NUMBERS)
+    last = [" ".join(filter(None, line.split(" "))) for line in body[len(body) // 2 :][-10:]]
+    # CleverCSV's time grows with the square of a cell's length, and one long line tells enough.
+    longest = max(last, key=len)
+    sample = "\n".join(last) if len(longest) <= _SNIFFED else longest[:_SNIFFED]
     found = Sniffer().sniff(sample, delimiters=list(",;\t| "))
     return found.delimiter if found and found.delimiter else ","
 
@@ -96,6 +116,13 @@ def _filled_width(rows: list[Row]) -> int:
     """The usual width of the later rows."""
     extents = list(filter(None, map(_extent, rows)))
     return Counter(extents[len(extents) // 2 :]).most_common(1)[0][0] if extents else 0
+
+
+def _has_row_names(rows: list[Row], named: int) -> bool:
+    """R starts each row with its name or number, and writes no cell above those."""
+    firsts = [row[0] for row in rows if any(row)]
+    counting = firsts == [str(n + 1) for n in range(len(firsts))]
+    return _filled_width(rows) == named + 1 and (counting or not any(map(is_number, firsts)))
 
 
 def _header(rows: list[Row]) -> tuple[Row, int]:
@@ -124,7 +151,7 @@ def _header(rows: list[Row]) -> tuple[Row, int]:
             header = header[1:] if row[0] == "#" and len(header) > width else header
         elif header or missing or is_number(cells[0]) or 2 * numeric >= width:
             return header, start if header else at
-    raise FileFault("holds no row of numbers; pass a table with one sample a row")
+    raise FileFault(_NO_NUMBERS)
 
 
 def _numbered(cells: Row, width: int, below: Iterable[Row]) -> bool:

@@ -10,7 +10,7 @@ from PIL import Image, UnidentifiedImageError
 from torch import Tensor, nn
 
 from ..settings import MIB, Limits
-from .batches import Batches
+from .batches import LazyBatches
 from .files import FileFault, check_shape, check_unpacked, quoted, reading, sha256
 from .layout import Misfit, first_layer, fit_layout
 
@@ -67,7 +67,7 @@ def _decode(file: Path, channels: int) -> Tensor:
 
 def image_inputs(
     files: list[Path], model: nn.Module, batch_size: int | None, limits: Limits
-) -> tuple[Batches, list[str]]:
+) -> tuple[LazyBatches, list[str]]:
     """Images as `model` takes them. Nothing is resized: that is part of a model's training."""
     sizes: dict[tuple[int, int], Path] = {}
     colour = False
@@ -102,5 +102,5 @@ def image_inputs(
         raise FileFault(f"{misfit}; resize the images as in training") from None
     kind = {1: "gray", 3: "RGB", 4: "RGBA"}[channels]
     note = f"{len(files):,} {kind} image(s) of {width}x{height}, scaled from 0 to 1"
-    batches = Batches(len(files), size, lambda start, stop: layout.apply(read(start, stop)))
+    batches = LazyBatches(len(files), size, lambda start, stop: layout.apply(read(start, stop)))
     return batches, [note, *layout.notes]

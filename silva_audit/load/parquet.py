@@ -9,12 +9,13 @@ import pyarrow.parquet as pq
 
 from ..settings import Limits
 from .files import FileFault, check_shape, check_unpacked, quoted
-from .tables import Table
+from .tables import Table, check_columns
 
 
 def read_parquet(path: Path, limits: Limits) -> Table:
     with path.open("rb") as stream:
         file = pq.ParquetFile(stream, page_checksum_verification=True)
+        check_columns(file.metadata.num_columns)
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
         values = sum(chunk.num_values for chunk in chunks)
@@ -26,7 +27,8 @@ def read_parquet(path: Path, limits: Limits) -> Table:
             stream, read_dictionary=texts, page_checksum_verification=True
         ).read()
     index = (table.schema.pandas_metadata or {}).get("index_columns", [])
-    names, columns = [], []
+    names: list[str] = []
+    columns: list[pd.Series[float]] = []
     for name, column in zip(table.column_names, table.columns, strict=True):
         if name in index:
             continue
@@ -34,6 +36,7 @@ def read_parquet(path: Path, limits: Limits) -> Table:
             vectors = column.to_numpy()
             if column.null_count or len({len(vector) for vector in vectors}) != 1:
                 raise FileFault(f"has lists of unequal length in {quoted(name)}; pad them")
+            check_columns(len(columns) + len(vectors[0]))
             parts = [pd.Series(part) for part in np.stack(vectors).T]
         else:
             parts = [column.to_pandas()]

@@ -14,6 +14,7 @@ from .labels import is_label, targets
 from .layout import Misfit, fit_layout
 
 _INDEX_NAMES = ("", "unnamed: 0", "index", "id")
+_MOST_COLUMNS = 2**16
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,12 @@ class Table:
     def title(self, column: int) -> str:
         return quoted(self.names[column]) if self.names[column] else str(column + 1)
 
-    def target_hint(self, column: int) -> str:
-        return f"--target {self.title(column)}"
+
+def check_columns(count: int) -> None:
+    if count > _MOST_COLUMNS:
+        raise FileFault(
+            f"has {count:,} columns, past the limit of {_MOST_COLUMNS:,}; save it as .npy"
+        )
 
 
 def table_inputs(table: Table, model: nn.Module, target: str | None) -> tuple[Tensor, list[str]]:
@@ -56,21 +61,23 @@ def table_inputs(table: Table, model: nn.Module, target: str | None) -> tuple[Te
     whole = x.eq(x.round()).all(0)
     if whole.all() and x.abs().max() < 2**53:
         x = x.long()
-    suspect = None if target is not None else _named_label(table, columns)
+    suspect = _named_label(table, columns)
     try:
         layout = fit_layout(x[:2], model)
     except Misfit as misfit:
-        hint = "--target COLUMN" if suspect is None else table.target_hint(suspect)
+        hint = "--target COLUMN" if suspect is None else f"--target {table.title(suspect)}"
         shown = listed(table.names[at] or at + 1 for at in columns)
         raise FileFault(
             f"{misfit}; the columns read are {shown}; name any that hold labels with {hint}"
         ) from None
-    if suspect is not None:
+    if suspect is not None and target is None:
         raise FileFault(
             f"has a column {table.title(suspect)} that looks like labels; pass "
-            f"{table.target_hint(suspect)} to leave it out, or --target none if it is a feature"
+            f"--target {table.title(suspect)} to leave it out, or --target none if it is a feature"
         )
-    if target is None and whole.sum() == 1 and len(columns) > 2:
+    if suspect is not None:
+        notes.append(f"column {table.title(suspect)} was used as a feature")
+    elif target is None and whole.sum() == 1 and len(columns) > 2:
         at = int(whole.nonzero())
         if at in (0, len(columns) - 1) and len(x[:, at].unique()) <= len(x) // 5:
             title = table.title(columns[at])
@@ -83,13 +90,13 @@ def _is_index(table: Table, values: "pd.Series[float]", column: int) -> bool:
     name = table.names[column].lower()
     if not any(table.names) or name not in _INDEX_NAMES:
         return False
-    counts = values.is_unique and (not is_numeric_dtype(values) or bool((values % 1 == 0).all()))
-    return counts or name in _INDEX_NAMES[:2]
+    whole = not is_numeric_dtype(values) or bool((values % 1 == 0).all())
+    return whole and (values.is_unique or name in _INDEX_NAMES[:2])
 
 
 def _named_label(table: Table, columns: list[int]) -> int | None:
     names = [table.names[at].lower() for at in columns]
-    coordinates = "x" in names and ("z" in names or len(names) > 2)
+    coordinates = "x" in names and "z" in names
     suspects = (
         at
         for at, name in zip(columns, names, strict=True)
@@ -117,5 +124,5 @@ def _features(table: Table, frame: pd.DataFrame, columns: list[int]) -> Tensor:
         raise FileFault(f"has an empty cell at {where}; fill it in or remove the row")
     cure = "correct it or remove the row"
     if not finite[:, at].any():
-        cure = f"if that column is labels, pass {table.target_hint(column)}"
+        cure = f"if that column is labels or notes, pass --target {table.title(column)}"
     raise FileFault(f"has {quoted(cell)} at {where}, which is not a finite number; {cure}")

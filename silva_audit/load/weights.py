@@ -105,7 +105,7 @@ def _copies(entry: str, weights: Weights, wanted: Mapping[str, str]) -> Iterator
 
 def load_weights(model: nn.Module, stored: Mapping[str, Weights], key: str | None) -> list[str]:
     """Fills `model` from the dict of `stored` that fits it, and says which that was."""
-    names = list(model.state_dict())
+    names = model.state_dict().keys()
     wanted = {_bare(name): name for name in names}
     copies = [copy for entry in stored for copy in _copies(entry, stored[entry], wanted)]
     asked = [copy for copy in copies if key is None or _within(copy.path, key)]
@@ -126,7 +126,10 @@ def load_weights(model: nn.Module, stored: Mapping[str, Weights], key: str | Non
         inside = bare.removeprefix(copy.prefix)
         if bare.startswith(copy.prefix) and inside in wanted:
             exact = name.removeprefix(copy.prefix)
-            state[exact if exact != wanted[inside] and exact in names else wanted[inside]] = value
+            slot = exact if exact in names else wanted[inside]
+            if slot in state:
+                raise FileFault(f"holds {quoted(slot)} twice, once as {quoted(name)}; keep one")
+            state[slot] = value
         elif bare.startswith(tuple(filter(None, rivals))) or bare.split(".")[-1] in _COUNTERS:
             continue
         elif bare.startswith(copy.prefix):

@@ -62,6 +62,11 @@ REFUSED = {
     "comma or thousands": ("a;b;c\n1,200;3;4\n5,500;6;7\n", "'1,200', whose mark may be"),
     "point or thousands": ("a;b;c\n1.200;3;4\n5.500;6;7\n", "'1.200', whose mark may be"),
     "names or sample": ("0,1,2\n3,4,5\n", "a sample or pandas' column names"),
+    "one endless cell": ("1" * 100_000 + "x", "no row of numbers"),
+    "one wide row": ("1," * 2000 + "\n" + "1\n" * 5000, "far shorter than its 2,001 columns"),
+    "endless row": ("1," * 70_000, "past the limit of 65,536"),
+    "last column unnamed": ("a,b,c\n" + BODY.replace("\n", ",1\n"), "4 feature(s) a row"),
+    "first column unnamed": (",a,b,c\n" + BODY.replace("\n", ",1\n"), "4 feature(s) a row"),
     "header only": ("a,b,c\n", "no row of numbers"),
     "binary": (bytes(range(256)) * 4, "not a table"),
     "too wide": (CLEAN.replace("\n", ",1\n").replace("c,1", "c,d"), "4 feature(s) a row, but"),
@@ -72,6 +77,13 @@ REFUSED = {
 def test_a_faulty_table_is_refused_with_its_cause(fault, write, data_in, refusal):
     content, cause = REFUSED[fault]
     assert cause in refusal(data_in, write("table.csv", content))
+
+
+@pytest.mark.parametrize("marks", [",.", ";,", "\t,", " ."])
+def test_long_lines(marks, write, data_in):
+    values = np.random.default_rng(0).normal(size=(3, 300)).tolist()
+    text = "\n".join(marks[0].join(map(repr, row)).replace(".", marks[1]) for row in values)
+    assert data_in(write("table.csv", text), nn.Linear(300, 1)).inputs.tolist() == values
 
 
 @pytest.fixture(params=["csv", "parquet"])

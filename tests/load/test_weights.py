@@ -110,6 +110,7 @@ def test_missing_extra_and_misshapen_weights_are_listed(save, built, refusal):
     assert "missing keys '2.bias'; extra keys 'gate'" in refusal(built, save(weights))
     wider = trained() | {"0.weight": torch.ones(4, 5)}
     assert "(4, 5) in the file and (4, 3) in the model" in refusal(built, save(wider))
+    assert "'0.weight' twice" in refusal(built, save(trained() | under("module.", trained())))
     assert "extra keys 'weight'" in refusal(built, save(nn.Linear(2, 2).state_dict()))
 
 
