@@ -1,6 +1,7 @@
 """Parquet tables, whose columns may also hold a vector a row."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,7 +29,7 @@ def read_parquet(path: Path, limits: Limits) -> Table:
         ).read()
     index = (table.schema.pandas_metadata or {}).get("index_columns", [])
     names: list[str] = []
-    columns: list[pd.Series[float]] = []
+    columns: list[pd.Series[Any]] = []
     for name, column in zip(table.column_names, table.columns, strict=True):
         if name in index:
             continue
