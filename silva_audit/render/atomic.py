@@ -1,0 +1,35 @@
+"""Writing several files so that a failure leaves the earlier ones whole."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..errors import AuditError
+
+
+def write_atomically(files: Mapping[Path, str]) -> None:
+    """Put each text on disk beside its path, then rename them all into place. Creates folders."""
+    staged: dict[Path, Path] = {}
+    try:
+        for path, text in files.items():
+            if path.is_dir():
+                raise OSError(errno.EISDIR, "a folder has that name")
+            if path.parent.is_file():
+                raise OSError(errno.ENOTDIR, f"{path.parent} is a file, not a folder")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # Not tempfile: its files are readable by their owner alone.
+            staged[path] = path.with_name(f".silva-audit-{os.urandom(8).hex()}.tmp")
+            with staged[path].open("xb") as stream:
+                stream.write(text.encode(errors="backslashreplace"))
+                stream.flush()
+                os.fsync(stream.fileno())
+        for path, draft in staged.items():
+            draft.replace(path)
+    except OSError as error:
+        raise AuditError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        for draft in staged.values():
+            with contextlib.suppress(OSError):
+                draft.unlink()

@@ -1,0 +1,85 @@
+"""A plot as plain data, which plotly and pgfplots both draw."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Range = tuple[float, float]
+
+# After Okabe and Ito, in mid tones that hold on white and on black. Dashes and symbols repeat
+# what the colours say.
+BLUE, ORANGE, GREEN, GREY, PURPLE = "#2f86d6", "#e2600f", "#12a37f", "#858b94", "#c468a6"
+
+
+@dataclass(frozen=True)
+class Style:
+    """How a series looks. `line` is `None` for markers alone."""
+
+    colour: str
+    line: Literal["solid", "dash", "dot"] | None = "solid"
+    marker: Literal["circle", "diamond", "x"] | None = None
+    width: float = 1.5
+    opacity: float = 1.0
+    fill: bool = False
+
+
+@dataclass
+class Series:
+    """Points (x, y); NaN breaks a line. A series without a name stays out of the legend.
+
+    `samples` gives each point's sample, which links the plots. `labels` are shown on hover.
+    """
+
+    name: str
+    style: Style
+    x: ArrayLike
+    y: ArrayLike
+    samples: Sequence[int] = ()
+    error: ArrayLike | None = None
+    labels: Sequence[str] = ()
+
+
+@dataclass
+class Chart:
+    """`reading` is the line under the plot. A `window` (x range, y range) has equal scales."""
+
+    title: str
+    reading: str
+    x: str
+    y: str
+    series: list[Series]
+    log_x: bool = False
+    log_y: bool = False
+    window: tuple[Range, Range] | None = None
+    ticks: dict[float, str] = field(default_factory=dict)
+
+
+LIMIT = Style(GREY, "dash")
+
+
+def thin(values: ArrayLike, most: int) -> NDArray[np.intp]:
+    """About `most` indices into `values` (n,) that keep both ends and every spike, dip and gap."""
+    y = np.asarray(values, dtype=float)
+    if len(y) <= most:
+        return np.arange(len(y))
+    size = -(-2 * len(y) // most)
+    buckets = np.pad(y, (0, -len(y) % size), mode="edge").reshape(-1, size)
+    gaps = np.isnan(buckets)
+    picks = [np.where(gaps, -np.inf, buckets).argmax(1), np.where(gaps, np.inf, buckets).argmin(1)]
+    starts = np.arange(len(buckets)) * size
+    chosen = [starts + pick for pick in picks] + [(starts + gaps.argmax(1))[gaps.any(1)]]
+    return np.unique(np.concatenate([*chosen, [0, len(y) - 1]]).clip(max=len(y) - 1))
+
+
+def lift_zeros(chart: Chart) -> Chart:
+    """Give exact zeros a place on a logarithmic y axis, a decade under everything else."""
+    columns = [np.asarray(series.y, dtype=float) for series in chart.series]
+    if any((y == 0).any() for y in columns):
+        bottom = min(y[y > 0].min(initial=1.0) for y in columns) / 10
+        for series, y in zip(chart.series, columns, strict=True):
+            series.y = np.where(y == 0, bottom, y)
+        chart.reading += " Exact zeros are drawn at the bottom."
+    return chart

@@ -1,0 +1,194 @@
+"""One point's per-sample numbers, boiled down to what a reader is shown."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..evidence import Advice, Point, Term
+from ..report import Report
+from .checks import LABELS, Outcome, worst_first
+from .words import estimate, listed, number, shape
+
+Values = NDArray[np.float64]
+
+SOURCES = {
+    "silva": "SILVA layer",
+    "torchdeq": "TorchDEQ solve",
+    "discovered": "loop found in the forward pass",
+    "marked": "marked loop",
+    "function": "function",
+}
+ROLES = {
+    "S": "stimulus",
+    "chi": "state activation",
+    "B": "state network",
+    "H": "self",
+    "L": "local",
+    "G": "global",
+    "I": "interaction",
+    "Phi": "output map",
+}
+WORST_SAMPLES = 10
+
+
+class Digest:
+    """A point of a report, with its limits, its checks and its worst samples."""
+
+    def __init__(self, report: Report, point: Point) -> None:
+        self.point = point
+        self.name = point.name
+        self.samples = len(point.residual)
+        self.checks = worst_first(f for f in report.findings if f.point == point.name)
+        self.outcome: Outcome = self.checks[0].outcome if self.checks else "skipped"
+        self.label = LABELS[self.outcome]
+        self.max_residual = max(_limit(report, point, "max-residual", 1e-3), point.residual_floor)
+        self.max_radius = _limit(report, point, "max-radius", 1.0)
+        self.source = SOURCES[point.source]
+        self._columns: dict[str, Values] = {}
+
+    def column(self, name: str) -> Values:
+        """A per-sample field, (samples,), with NaN for what is missing."""
+        if name not in self._columns:
+            values = np.array(getattr(self.point, name)[: self.samples], dtype=float)
+            missing = (0, self.samples - len(values))
+            self._columns[name] = np.pad(values, missing, constant_values=np.nan)
+        return self._columns[name]
+
+    def ranked(self, name: str) -> NDArray[np.intp]:
+        """The samples that have this number, largest first."""
+        values = self.column(name)
+        return np.argsort(-values, kind="stable")[: np.count_nonzero(~np.isnan(values))]
+
+    def largest(self, name: str, limit: float | None = None) -> str:
+        """The largest value with its error bar, and a remark if some samples have none."""
+        ranked = self.ranked(name)
+        if not len(ranked):
+            return "not measured"
+        partial = f" (of {len(ranked):,} measured)" if len(ranked) < self.samples else ""
+        return self.cell(name, int(ranked[0]), limit) + partial
+
+    def cell(self, name: str, sample: int, limit: float | None = None) -> str:
+        """One sample's value, with its error bar where the field has one."""
+        value = float(self.column(name)[sample])
+        if hasattr(self.point, f"{name}_error"):
+            return estimate(value, float(self.column(f"{name}_error")[sample]), limit)
+        if name == "iterations_needed" and value < 1e9:
+            return f"{math.ceil(value):,}"
+        return number(value, limit)
+
+    @cached_property
+    def non_finite(self) -> list[int]:
+        return [k for k, finite in enumerate(self.point.finite[: self.samples]) if not finite]
+
+    @cached_property
+    def residual(self) -> str:
+        """The worst sample's residual."""
+        return "not finite" if self.non_finite else self.largest("residual", self.max_residual)
+
+    @cached_property
+    def radius(self) -> str:
+        """The worst sample's damped radius."""
+        return self.largest("damped_radius", self.max_radius)
+
+    @cached_property
+    def worst_samples(self) -> list[int]:
+        """Non-finite samples, then by turns those of largest residual and largest damped radius."""
+        fields = ("residual", "damped_radius")
+        tops = [self.ranked(name)[:WORST_SAMPLES].tolist() for name in fields]
+        turns = [top[k] for k in range(WORST_SAMPLES) for top in tops if k < len(top)]
+        return list(dict.fromkeys(self.non_finite[: WORST_SAMPLES // 2] + turns))[:WORST_SAMPLES]
+
+    @property
+    def solver(self) -> str:
+        return f"{self.point.solver.name}, alpha {number(self.point.solver.alpha)}"
+
+    @property
+    def iterations(self) -> str:
+        """Iterations run, out of the budget."""
+        solver = self.point.solver
+        ran = "?" if solver.iterations is None else f"{solver.iterations:,}"
+        return ran if solver.max_iter is None else f"{ran} of {solver.max_iter:,}"
+
+    @property
+    def milestones(self) -> str:
+        """A few values of the worst residual curve, for formats that cannot draw it."""
+        curve = self.point.curves[0].residual if self.point.curves else []
+        steps = np.linspace(0, len(curve) - 1, min(len(curve), 6)).astype(int)
+        return ", ".join(f"{number(curve[k])} at {k + 1:,}" for k in steps)
+
+    @property
+    def state(self) -> str:
+        point = self.point
+        return " + ".join(map(shape, point.state_parts or [point.state_shape]))
+
+    @property
+    def advice(self) -> Advice | None:
+        """Advice is offered only if it worked."""
+        advice = self.point.advice
+        return advice if advice and advice.verified else None
+
+    @property
+    def setup(self) -> list[tuple[str, str]]:
+        """What was solved, and how."""
+        point, solver = self.point, self.point.solver
+        unit = {"row": "one row", "graph": "one graph", "state": "the whole state"}
+        mode = f" ({solver.stop_mode})" if solver.stop_mode else ""
+        rows = {
+            "Kind": self.source + (f": {point.found}" if point.found else ""),
+            "State": f"{self.state}, {point.dtype}",
+            "Samples": f"{self.samples:,}; a sample is {unit[point.sample_unit]}",
+            "Solver": solver.name,
+            "alpha": number(solver.alpha, digits=6),
+            "tol": None if solver.tol is None else number(solver.tol) + mode,
+            "max_iter": None if solver.max_iter is None else f"{solver.max_iter:,}",
+            "Backward": listed(filter(None, (solver.backward, solver.backward_solver))),
+        }
+        return [(label, value or "not observed") for label, value in rows.items()]
+
+    @property
+    def formula(self) -> str:
+        """The transition, with the branches that this point has."""
+        roles = {term.role for term in self.point.terms}
+        state = "y" if "chi" in roles else "z"
+        branches = [f"{role}({state})" for role in "BHLGI" if role in roles]
+        inner = " + ".join(["S"] * ("S" in roles) + branches)
+        outer = f"Phi({inner})" if "Phi" in roles else inner
+        return f"f(z) = {outer}" + (", y = chi(z)" if "chi" in roles else "")
+
+    @property
+    def terms(self) -> list[tuple[str, Term]]:
+        return [(f"{term.role}, {ROLES[term.role]}", term) for term in self.point.terms]
+
+    @property
+    def driver(self) -> str:
+        """Names the branch whose removal from J lowers the worst damped radius most."""
+        tried = [(t.radius_without, t) for t in self.point.terms if t.radius_without is not None]
+        ranked = self.ranked("damped_radius")
+        if not tried or not len(ranked):
+            return ""
+        without, term = min(tried, key=lambda pair: pair[0])
+        radius = float(self.column("damped_radius")[ranked[0]])
+        if without > 0.99 * radius:
+            return "No single branch drives the dominant eigenvalue."
+        return (
+            f"The {ROLES[term.role]} branch, `{term.path}`, drives the dominant eigenvalue: "
+            f"without it the worst damped radius falls from {number(radius, 1)} "
+            f"to {number(without, 1)}."
+        )
+
+
+def _limit(report: Report, point: Point, key: str, default: float) -> float:
+    """The point's own limit, else the model's. A saved report's table may hold anything."""
+    points = report.settings.get("points")
+    tables: Sequence[object] = (
+        isinstance(points, dict) and points.get(point.name),
+        report.settings,
+    )
+    for table in tables:
+        value = table.get(key) if isinstance(table, dict) else None
+        if isinstance(value, int | float) and 0 < value < 1e300:
+            return float(value)
+    return default

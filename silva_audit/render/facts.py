@@ -1,0 +1,123 @@
+"""The evidence at one point, sorted by how far it can be trusted."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from .digest import Digest
+from .words import count, listed, number
+
+
+class Fact(NamedTuple):
+    """One quantity at its worst over the `samples` that were looked at."""
+
+    name: str
+    value: str
+    samples: str = ""
+
+
+def facts(digest: Digest) -> dict[str, list[Fact]]:
+    """Facts under the headings Proved, Measured, Estimated and Not measured."""
+    missing = [
+        Fact(name.replace("_", " ").capitalize(), reason)
+        for name, reason in digest.point.unmeasured.items()
+    ]
+    groups = {
+        "Proved": [_proved(digest)],
+        "Measured": list(_measured(digest)),
+        "Estimated": list(_estimated(digest)),
+        "Not measured": missing,
+    }
+    return {heading: rows for heading, rows in groups.items() if rows}
+
+
+def _proved(digest: Digest) -> Fact:
+    bound = digest.point.contraction_bound
+    if bound is None:
+        return Fact("Global contraction", "nothing proved: no bound is known for this transition")
+    meaning = (
+        "f is a contraction, so its fixed point is unique and stable"
+        if bound < 1
+        else "not below 1, so it proves nothing either way"
+    )
+    return Fact("Lipschitz constant of f", f"at most {number(bound, 1)}: {meaning}", "any input")
+
+
+def _measured(digest: Digest) -> Iterator[Fact]:
+    point = digest.point
+    limit = f" (limit {number(digest.max_residual)})"
+    yield Fact("Relative residual", digest.residual + limit, f"{digest.samples:,}")
+    if digest.non_finite:
+        yield Fact("Samples with NaN or Inf", listed(digest.non_finite), f"{digest.samples:,}")
+    yield from _columns(digest, {"observed_rate": "Observed contraction a step"})
+    for hazard in point.hazards:
+        what = {"random": "Randomness", "stateful": "Changing state", "settling": "Settling buffer"}
+        where = " ".join(filter(None, (hazard.module, hazard.where and f"at {hazard.where}")))
+        changed = f"; changes {listed(hazard.changed, 4)}" if hazard.changed else ""
+        size = f"; f moves by {number(hazard.size)}" if hazard.size else ""
+        modes = " and ".join(hazard.modes)
+        yield Fact(f"{what[hazard.kind]} in f", f"{where or 'f'}, in {modes} mode{changed}{size}")
+    if check := point.jacobian_check:
+        known = [value for value in check.mismatch if value is not None]
+        value = _most(known) if any(known) or not known else "none beyond rounding"
+        yield Fact("Autodiff's error against finite differences", value, f"{len(known):,}")
+    if coupling := point.coupling:
+        design = " (by design)" if coupling.by_design else ""
+        yield Fact("Pull of other rows on a row", number(coupling.size) + design)
+    if jumps := point.jumps:
+        value = f"{_most(jumps.size)}, within {number(jumps.reach)} of the state"
+        yield Fact("Largest jump of f", value, f"{len(jumps.samples):,}")
+    if restarts := point.restarts:
+        found = count(max(restarts.fixed_points, default=0), "fixed point")
+        least = min((a for a in restarts.alignment if a is not None), default=None)
+        value = f"{found} from {count(restarts.starts, 'start')}; alignment {number(least)}"
+        yield Fact("Restarts", value, f"{len(restarts.samples):,}")
+    if drift := point.drift:
+        flips = f"; {drift.own_flips:,} of {count(drift.predictions, 'prediction')} change"
+        value = number(drift.own_change) + (flips if drift.predictions else "")
+        yield Fact("Change of outputs when solved to the end", value, f"{len(drift.samples):,}")
+    if gradient := point.gradient:
+        value = f"cosine {number(gradient.cosine)}, size ratio {number(gradient.size_ratio)}"
+        if gradient.backward_converged is False:
+            value += "; the backward solve did not converge"
+        if gradient.without_gradient:
+            value += f"; no gradient for {listed(gradient.without_gradient, 4)}"
+        yield Fact("Training gradient against the exact one", value, f"{len(gradient.samples):,}")
+
+
+def _estimated(digest: Digest) -> Iterator[Fact]:
+    if measured := len(digest.ranked("damped_radius")):
+        value = f"{digest.radius} (limit {number(digest.max_radius)})"
+        yield Fact("Damped spectral radius", value, f"{measured:,}")
+    yield from _columns(
+        digest,
+        {
+            "radius": "Spectral radius of J",
+            "abscissa": "Largest real part of an eigenvalue",
+            "jacobian_norm": "Frobenius norm of J",
+            "jacobian_norm_per_element": "Its square per state element",
+            "distance": "Relative distance to the fixed point",
+            "iterations_needed": "Iterations to reach the residual limit",
+        },
+    )
+    if repulsion := digest.point.repulsion:
+        name = "Damped radius at the fixed point that was not reached"
+        value = f"at least {_most(repulsion.damped_radius)}"
+        yield Fact(name, value, f"{len(repulsion.samples):,}")
+    if growth := digest.point.growth:
+        seen = f"{len(growth.samples):,}"
+        yield Fact("Largest singular value of J", _most(growth.singular_value), seen)
+        peaks = zip(growth.peak, growth.peak_step, strict=False)
+        if known := [(peak, step) for peak, step in peaks if peak is not None]:
+            peak, step = max(known)
+            value = f"{number(peak)} times, at step {step:,}" if peak > 1 else "none"
+            yield Fact("Peak growth of a perturbation", value, seen)
+
+
+def _columns(digest: Digest, names: dict[str, str]) -> Iterator[Fact]:
+    for field, name in names.items():
+        if len(ranked := digest.ranked(field)):
+            yield Fact(name, digest.cell(field, int(ranked[0]), 1.0), f"{len(ranked):,}")
+
+
+def _most(values: Iterable[float | None]) -> str:
+    return number(max((value for value in values if value is not None), default=None))

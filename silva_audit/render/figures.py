@@ -1,0 +1,82 @@
+"""Charts as plotly.js figures. They are plain dicts, since importing plotly's classes is slow."""
+
+import html
+import math
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..errors import AuditError
+from .chart import Chart, Series
+from .words import clean
+
+Json = dict[str, Any]
+
+
+@cache
+def plotly_js() -> str:
+    """The library's source, from the plotly package's data."""
+    spec = find_spec("plotly")
+    if spec is None or spec.origin is None:
+        raise AuditError("an HTML report needs plotly: pip install plotly")
+    return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+
+
+def figure(chart: Chart) -> Json:
+    """The `data` and the axes of a figure; `plots.js` adds what all figures share."""
+    x, y = _axis(chart.x, chart.log_x), _axis(chart.y, chart.log_y)
+    if chart.window:
+        x |= {"range": _numbers(chart.window[0]), "zeroline": True}
+        y |= {"range": _numbers(chart.window[1]), "zeroline": True, "scaleanchor": "x"}
+    if chart.ticks:
+        labels = [_text(label, 24) for label in chart.ticks.values()]
+        x |= {"tickvals": list(chart.ticks), "ticktext": labels}
+    return {"data": [_trace(series) for series in chart.series], "layout": {"xaxis": x, "yaxis": y}}
+
+
+def _axis(title: str, log: bool) -> Json:
+    axis = {"title": {"text": _text(title), "standoff": 6}, "automargin": True, "zeroline": False}
+    return axis | {"type": "log" if log else "linear", "exponentformat": "power"}
+
+
+def _trace(series: Series) -> Json:
+    style = series.style
+    modes = ["lines"] * bool(style.line) + ["markers"] * bool(style.marker)
+    trace: Json = {
+        "x": _numbers(series.x, 12 if series.labels else 6),
+        "y": _numbers(series.y),
+        "name": _text(series.name, 48),
+        "showlegend": bool(series.name),
+        "mode": "+".join(modes),
+        "opacity": style.opacity,
+        "line": {"color": style.colour, "width": style.width, "dash": style.line or "solid"},
+        "hoverinfo": "x+y+name" if style.marker or style.line == "solid" else "skip",
+    }
+    if style.marker:
+        size = {"circle": 5, "x": 7, "diamond": 11}[style.marker]
+        trace["marker"] = {"color": style.colour, "symbol": style.marker, "size": size}
+    if style.fill:
+        trace |= {"fill": "toself", "fillcolor": style.colour + "1f", "hoverinfo": "skip"}
+    if series.error is not None:
+        trace["error_y"] = {"array": _numbers(series.error, 2), "width": 0, "color": style.colour}
+    if series.samples:
+        hover = "sample %{customdata}<br>%{x:.6~g}, %{y:.4~g}<extra></extra>"
+        trace |= {"customdata": list(series.samples), "hovertemplate": hover}
+    if series.labels:
+        labels = [_text(label) for label in series.labels]
+        trace |= {"text": labels, "hovertemplate": "%{text}<br>%{y:.4~g}<extra></extra>"}
+    return trace
+
+
+def _numbers(values: ArrayLike, digits: int = 6) -> list[float | None]:
+    floats = np.asarray(values, dtype=float).tolist()
+    return [float(f"{v:.{digits}g}") if math.isfinite(v) else None for v in floats]
+
+
+def _text(text: str, most: int = 120) -> str:
+    """plotly.js reads tags, links included, in its labels."""
+    return html.escape(clean(text, most), quote=False)

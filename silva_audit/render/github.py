@@ -1,0 +1,32 @@
+"""Findings as GitHub Actions workflow commands."""
+
+from ..report import Report
+from .outline import Outline
+from .words import clean, count
+
+_PER_LEVEL = 10  # GitHub drops a step's further annotations without a word.
+
+
+def github_annotations(report: Report) -> str:
+    """One command a line: errors, warnings, and notices for the verdict and the waivers."""
+    outline = Outline(report)
+    verdict = f"{outline.headline} {outline.synthetic} {outline.tally}"
+    levels = {
+        "error": [(c.title, c.text) for c in outline.having("fail", "inconclusive")],
+        "warning": [(c.title, c.text) for c in outline.having("warn")],
+        "notice": [(outline.verdict, verdict)] + [(c.title, c.text) for c in outline.waived],
+    }
+    lines = []
+    for level, notes in levels.items():
+        if len(notes) > _PER_LEVEL:
+            rest = count(len(notes) - _PER_LEVEL + 1, f"more {level}")
+            notes[_PER_LEVEL - 1 :] = [(rest, "See the job summary or the report.")]
+        for title, text in notes:
+            name = _data(f"{outline.name}: {title}").replace(":", "%3A").replace(",", "%2C")
+            lines.append(f"::{level} title={name}::{_data(text)}\n")
+    return "".join(lines)
+
+
+def _data(text: str) -> str:
+    """`clean` leaves no line break to escape."""
+    return clean(text).replace("%", "%25")

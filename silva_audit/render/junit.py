@@ -1,0 +1,46 @@
+"""The report as JUnit XML, in the dialect of Jenkins's `junit-10.xsd`."""
+
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from ..report import Report
+from .checks import Outcome
+from .outline import Outline
+from .words import SIGNATURE, clean
+
+# JUnit has no warnings: such a case passes, with the warning as its output.
+_TAGS: dict[Outcome, str] = {
+    "fail": "failure",
+    "inconclusive": "error",
+    "waived": "skipped",
+    "skipped": "skipped",
+}
+
+
+def junit(report: Report) -> str:
+    """A suite for each point and one for the model, which also holds the verdict as a case."""
+    outline = Outline(report)
+    root = Element("testsuites", name="silva-audit", time=f"{report.provenance.seconds:.3f}")
+    suites: dict[str | None, Element] = {}
+
+    def add(point: str | None, name: str, outcome: Outcome, text: str) -> None:
+        group = clean(f"{outline.name}.{point}" if point else outline.name)
+        if point not in suites:
+            suites[point] = SubElement(root, "testsuite", name=group)
+        case = SubElement(suites[point], "testcase", name=clean(name), classname=group, time="0")
+        tag = _TAGS.get(outcome)
+        attributes = {"type": outcome, "message": clean(text)} if tag else {}
+        SubElement(case, tag or "system-out", attributes).text = clean(text)
+
+    add(None, "verdict", outline.verdict, f"{outline.headline} {outline.synthetic} {outline.tally}")
+    for check in outline.checks:
+        finding = check.finding
+        name = f"{finding.rule} in {finding.where}" if finding.where else finding.rule
+        scope = check.scope and f"({check.scope})"
+        add(finding.point, name, check.outcome, f"{check.label}: {check.text} {scope}")
+    for element in (root, *suites.values()):
+        tags = {"tests": "testcase", "failures": "failure", "errors": "error"}
+        for attribute, tag in (tags if element is root else tags | {"skipped": "skipped"}).items():
+            element.set(attribute, str(len(list(element.iter(tag)))))
+    indent(root)
+    head = f'<?xml version="1.0" encoding="utf-8"?>\n<!-- {SIGNATURE} -->\n'
+    return head + tostring(root, encoding="unicode") + "\n"

@@ -1,0 +1,41 @@
+"""The report as GitHub-flavoured Markdown, and that Markdown in a notebook."""
+
+import re
+
+from ..report import Report
+from .facts import facts
+from .outline import Outline
+from .templating import environment
+
+_SUMMARY_BYTES = 1_000_000  # GitHub refuses a step's summary above 1 MiB.
+# Markup of GitHub and Jekyll; an underscore inside a word is not.
+_MARKUP = re.compile(r"[\\`*\[\]{}|~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+=](?=[-+= ]|$)")
+_NUMBERED = re.compile(r"^(\d+)([.)])(?= |$)")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+
+
+def markdown(report: Report) -> str:
+    """For a pull request, a model card or a job summary, whose size limit it keeps to."""
+    outline = Outline(report)
+    template = environment(_escape, "<code>%s</code>").get_template("report.md.j2")
+    most = max(len(outline.checks), len(outline.points), len(report.citations))
+    while True:
+        text = template.render(outline=outline, facts=facts, most=most)
+        if len(text.encode()) <= _SUMMARY_BYTES or not most:
+            return text
+        most //= 2
+
+
+def notebook_html(report: Report) -> str:
+    """A fragment without scripts or styles: a few kilobytes that take the notebook's own look."""
+    from markdown_it import MarkdownIt
+
+    body = MarkdownIt("commonmark").enable("table").render(markdown(report))
+    hint = '<p>For the plots: <code>report.save("report.html")</code></p>'
+    return f'<div class="tex2jax_ignore mathjax_ignore">{body}{hint}</div>'
+
+
+def _escape(text: str) -> str:
+    text = _MARKUP.sub(r"\\\g<0>", text).translate(_ENTITIES)
+    # A word joiner after @ keeps a name from notifying someone.
+    return _NUMBERED.sub(r"\1\\\2", text).replace("@", "@&#8288;")

@@ -1,0 +1,177 @@
+"""What every format says about the whole report, worked out once."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from ..report import Citation, Report
+from .checks import WORST_FIRST, Check, Outcome, worst_first
+from .digest import Digest
+from .words import count, listed, number
+
+SYNTHETIC = "The inputs were synthetic, so this says nothing about real data."
+CAVEAT = (
+    "The audit is local and sampled. It speaks for these inputs, at the states that the solver "
+    "returned. It cannot show that other inputs converge or that no other fixed point exists; "
+    "only a proved Lipschitz constant below 1 shows that."
+)
+CITATION_GROUPS = {
+    "silva": "SILVA's contributions",
+    "method": "Inherited methods and software",
+    "data": "Data",
+    "user": "Added by the authors",
+}
+_FIXED_POINT_RULES = {"non-finite", "not-converged", "unstable"}
+_PLOTTED_POINTS = 16
+
+
+class Item(NamedTuple):
+    """A thing that a paper should report, and whether this report could fill it."""
+
+    name: str
+    filled: bool
+    text: str
+
+
+class Outline:
+    """A report, read: its checks by outcome and a digest of each point."""
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+        self.verdict = report.verdict
+        self.name = report.provenance.model.name
+        self.data = report.provenance.data
+        self.points = [Digest(report, point) for point in report.points]
+        self.checks = worst_first(report.findings)
+        self.problems = self.having("fail", "inconclusive", "warn")
+        self.waived = self.having("waived")
+        self.skipped = self.having("skipped")
+        self.synthetic = SYNTHETIC if self.data.synthetic else ""
+        self.caveat = CAVEAT
+
+    def having(self, *outcomes: Outcome) -> list[Check]:
+        return [check for check in self.checks if check.outcome in outcomes]
+
+    @property
+    def worst_points(self) -> list[Digest]:
+        return sorted(self.points, key=lambda digest: WORST_FIRST.index(digest.outcome))
+
+    @property
+    def plotted(self) -> list[Digest]:
+        """The points that get plots; a limit on them bounds the size of the file."""
+        return self.worst_points[:_PLOTTED_POINTS]
+
+    @property
+    def headline(self) -> str:
+        """The verdict as a sentence, claiming no more than the findings do."""
+        failed = [check.finding.rule for check in self.having("fail")]
+        if self.verdict == "fail":
+            if _FIXED_POINT_RULES & set(failed):
+                return "Not every sample reached a stable fixed point."
+            strict = "Warnings count as failures in this strict audit."
+            return f"The model fails {listed(failed, 3)}." if failed else strict
+        if not self.points:
+            return "No equilibrium was found in this model."
+        if self.verdict == "inconclusive":
+            return "A check that decides the verdict could not be measured."
+        if self.waived:
+            return f"No check failed, with {count(len(self.waived), 'finding')} waived."
+        if all(map(_settled, self.points)):
+            return "Every sample reached a stable fixed point."
+        return "No check failed, but not every sample was shown to reach a stable fixed point."
+
+    @property
+    def subject(self) -> str:
+        """What was audited."""
+        inputs = "synthetic inputs" if self.data.synthetic else self.data.name
+        points = count(len(self.points), "equilibrium point")
+        return f"{points} on {count(self.data.samples, 'sample')} ({inputs})"
+
+    @property
+    def tally(self) -> str:
+        """How many checks had each outcome."""
+        counts = Counter(check.outcome for check in self.checks)
+        verbs = ("failed", "inconclusive", "warned", "waived", "passed", "not run")
+        parts = [f"{counts[o]} {v}" for o, v in zip(WORST_FIRST, verbs, strict=True) if counts[o]]
+        return f"Checks: {', '.join(parts) or 'none'}."
+
+    @property
+    def not_run(self) -> list[tuple[str, str]]:
+        """The skipped checks, gathered by their reason: (which, why)."""
+        by_reason: dict[str, list[Check]] = {}
+        for check in self.skipped:
+            by_reason.setdefault(check.finding.message, []).append(check)
+        rows = []
+        for reason, checks in by_reason.items():
+            points = {check.finding.point: None for check in checks if check.finding.point}
+            at = f" at {listed(points, 4)}" if 0 < len(points) < len(self.points) else ""
+            rows.append((listed((check.finding.rule for check in checks), 20) + at, reason))
+        return rows
+
+    @property
+    def provenance(self) -> list[tuple[str, str]]:
+        """What it takes to get the same report again."""
+        origin, data = self.report.provenance, self.data
+        rows = {
+            "Model": "; ".join(filter(None, (origin.model.name, origin.model.note))),
+            "Model SHA-256": origin.model.sha256,
+            "Data": "; ".join(filter(None, (data.name, data.note))),
+            "Data SHA-256": data.sha256,
+            "Source": "synthetic" if data.synthetic else data.source or "not given",
+            "Licence": None if data.synthetic else data.licence or "not given",
+            "Split": None if data.synthetic else data.split or "not given",
+            "Samples": f"{data.samples:,}",
+            "Run": f"seed {origin.seed}, {origin.dtype} on {origin.device}",
+            "Versions": ", ".join(f"{name} {v}" for name, v in origin.versions.items()),
+            "Created": origin.created and f"{origin.created}, in {number(origin.seconds)} s",
+        }
+        return [(label, value) for label, value in rows.items() if value]
+
+    @property
+    def citations(self) -> dict[str, list[Citation]]:
+        """Citations by heading, with SILVA's own contributions apart."""
+        groups = {
+            heading: [work for work in self.report.citations if work.group == group]
+            for group, heading in CITATION_GROUPS.items()
+        }
+        return {heading: works for heading, works in groups.items() if works}
+
+    @property
+    def checklist(self) -> list[Item]:
+        """The eight things to report about an equilibrium experiment."""
+        points, data, cited = self.points, self.data, self.report.citations
+        solvers = [digest.point.solver for digest in points]
+        settings = [
+            f"({number(s.alpha)}, {number(s.tol)}, {s.max_iter})" if s.tol and s.max_iter else ""
+            for s in solvers
+        ]
+        terms = [" ".join(dict.fromkeys(t.role for t in d.point.terms)) for d in points]
+        curves = [count(len(d.point.curves), "curve") if d.point.curves else "" for d in points]
+        radii = [d.radius if len(d.ranked("damped_radius")) else "" for d in points]
+        origin = "" if data.synthetic else data.source or ""
+        no_origin = SYNTHETIC if data.synthetic else "Set `source` in `[tool.silva-audit.dataset]`."
+        return [
+            self._item("State shape", [digest.state for digest in points], ""),
+            self._item("Transition terms", terms, "Only a SILVA layer names its terms"),
+            self._item("Solver", [solver.name for solver in solvers], ""),
+            self._item("alpha, tol, max_iter", settings, "tol or max_iter was not observed"),
+            self._item("Residual curve", curves, "No curve was recorded"),
+            self._item("Spectral radius (damped)", radii, "Not measured"),
+            Item("Data set source", bool(origin), origin or no_origin),
+            Item("Citations", bool(cited), count(len(cited), "work")),
+        ]
+
+    def _item(self, name: str, values: list[str], why_not: str) -> Item:
+        if not values:
+            return Item(name, False, "No equilibrium was found.")
+        lacking = [d.name for d, value in zip(self.points, values, strict=True) if not value]
+        if lacking:
+            return Item(name, False, f"{why_not}; missing at {listed(lacking, 4)}.")
+        return Item(name, True, "; ".join(list(dict.fromkeys(values))[:6]))
+
+
+def _settled(digest: Digest) -> bool:
+    """Whether the rules on convergence and stability ran, strictly, and spared no sample."""
+    clear = {
+        c.finding.rule for c in digest.checks if c.outcome == "pass" and not c.finding.affected
+    }
+    return clear >= _FIXED_POINT_RULES and digest.max_radius <= 1

@@ -1,0 +1,73 @@
+"""The report as one HTML file that needs no network."""
+
+import html
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from markupsafe import Markup
+
+from ..report import Report
+from .chart import Chart
+from .digest import Digest
+from .facts import facts
+from .figures import figure, plotly_js
+from .outline import Outline
+from .plots import charts
+from .templating import asset, environment
+
+_COLUMNS = {
+    "residual": "Residual",
+    "damped_radius": "Damped radius",
+    "radius": "Radius of J",
+    "jacobian_norm": "Norm of J",
+    "distance": "Distance",
+    "observed_rate": "Observed rate",
+    "iterations_needed": "Iterations needed",
+}
+
+
+class Cell(NamedTuple):
+    """A number in the table of samples: what is shown, what sorts it, and if it is over a limit."""
+
+    text: str
+    key: float
+    over: bool
+
+
+def page(report: Report) -> str:
+    """The HTML report."""
+    outline = Outline(report)
+    plots = {digest: charts(digest) for digest in outline.plotted}
+    drawn = [chart for own in plots.values() for chart in own]
+    return offline_page(
+        "report.html.j2", drawn, outline=outline, plots=plots, facts=facts, table=_table
+    )
+
+
+def offline_page(template: str, drawn: Iterable[Chart], **context: object) -> str:
+    """A template that extends `page.html.j2`, with plotly.js inside it if anything is drawn."""
+    return (
+        environment(html.escape, "<code>%s</code>")
+        .get_template(template)
+        .render(
+            context,
+            figure=figure,
+            asset=lambda name: Markup(asset(name)),
+            plotly=Markup(plotly_js()) if any(drawn) else "",
+        )
+    )
+
+
+def _table(digest: Digest) -> tuple[list[str], dict[int, list[Cell]]]:
+    """The headings, and the cells of each of the worst samples."""
+    limits = {"residual": digest.max_residual, "damped_radius": digest.max_radius}
+    fields = [field for field in _COLUMNS if field in limits or len(digest.ranked(field))]
+
+    def cell(field: str, sample: int) -> Cell:
+        value, limit = float(digest.column(field)[sample]), limits.get(field)
+        if field == "residual" and sample in digest.non_finite:
+            return Cell("not finite", value, True)
+        return Cell(digest.cell(field, sample, limit), value, limit is not None and value > limit)
+
+    rows = {sample: [cell(field, sample) for field in fields] for sample in digest.worst_samples}
+    return [_COLUMNS[field] for field in fields], rows

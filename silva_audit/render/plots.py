@@ -1,0 +1,208 @@
+"""The plots of one point. Each has a bounded number of marks, whatever the number of samples."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .chart import BLUE, GREEN, GREY, LIMIT, ORANGE, PURPLE, Chart, Series, Style, lift_zeros, thin
+from .digest import Digest
+from .words import count, number
+
+_STEPS = 120
+_OTHER_CURVES = 14
+_EIGENVALUES = 600
+_DOTS = 200
+_WORST = Style(ORANGE, width=2.5)
+_RESIDUAL = "relative residual"
+
+
+def charts(digest: Digest) -> list[Chart]:
+    """Every plot for which the point has evidence."""
+    drawn = (
+        residual_curves(digest),
+        eigenvalues(digest),
+        final_residuals(digest),
+        radii(digest),
+        advice(digest),
+        drift(digest),
+    )
+    return [chart for chart in drawn if chart]
+
+
+def residual_curves(digest: Digest) -> Chart | None:
+    """|f(z) - z| / |f(z)| along the solve, for the worst samples and a spread of the rest."""
+    curves = [curve for curve in digest.point.curves if curve.residual]
+    if not curves:
+        return None
+    stride = -(-len(curves) // _OTHER_CURVES)
+    worst, *others = (
+        curve
+        for k, curve in enumerate(curves)
+        if k % stride == 0 or curve.sample in digest.worst_samples
+    )
+    faint = Style(BLUE, width=1, opacity=0.5)
+    series = [
+        _curve("" if k else "other samples", faint, curve.residual, curve.sample)
+        for k, curve in enumerate(others)
+    ]
+    series.append(_curve(f"worst (sample {worst.sample})", _WORST, worst.residual, worst.sample))
+    longest = max(len(curve.residual) for curve in (worst, *others))
+    reading = (
+        "Each curve is one sample's |f(z) - z| / |f(z)|; it should end below the dashed limit. "
+        f"Shown: {len(others) + 1} of {count(digest.samples, 'sample')}, the worst among them."
+    )
+    series.append(_limit(digest.max_residual, longest))
+    chart = Chart(
+        "Residual along the solve", reading, "evaluation of f", _RESIDUAL, series, log_y=True
+    )
+    return lift_zeros(chart)
+
+
+def eigenvalues(digest: Digest) -> Chart | None:
+    """Eigenvalues of J against |l| = 1, the disc |1 - alpha + alpha l| < 1, and Re l = 1."""
+    found = [
+        (entry.sample, real, imag)
+        for entry in digest.point.eigenvalues
+        for real, imag in zip(entry.real, entry.imag, strict=False)
+        if np.isfinite(real + imag)
+    ]
+    alpha = digest.point.solver.alpha
+    if not found or not 0 < alpha < np.inf:
+        return None
+    samples, real, imag = np.array(found).T
+    damped = np.hypot(1 - alpha + alpha * real, alpha * imag)
+    # The outermost, those of the samples in the table, and a spread of the rest.
+    order = np.argsort(-damped, kind="stable")
+    tabled = np.flatnonzero(np.isin(samples, digest.worst_samples))
+    third = _EIGENVALUES // 3
+    kept = np.unique(np.r_[order[:third], tabled[:third], order[:: -(-len(order) // third)]])
+
+    left, right = min(real.min(), -1.0), max(real.max(), 1.0)
+    half = 1.12 * max((right - left) / 2.6, np.abs(imag).max(), 1.0)
+    middle = (left + right) / 2
+    # Angles crowd near 1, the only part of a wide disc that is in view.
+    turn = np.linspace(-1, 1, 121)
+    circle, rim = np.exp(1j * np.pi * turn), np.exp(1j * np.pi * turn * np.abs(turn))
+    disc = 1 + (rim - 1) / alpha
+    series = [
+        Series(f"stable at alpha {number(alpha)}", Style(GREEN, fill=True), disc.real, disc.imag),
+        Series("unit circle", Style(GREY, "dot"), circle.real, circle.imag),
+        Series("Re = 1", LIMIT, [1, 1], [-half, half]),
+    ]
+    for name, style, chosen in (
+        ("inside", Style(BLUE, None, "circle", opacity=0.6), kept[damped[kept] < 1]),
+        ("outside", Style(ORANGE, None, "x"), kept[damped[kept] >= 1]),
+    ):
+        if len(chosen):
+            owners = samples[chosen].astype(int).tolist()
+            series.append(Series(name, style, real[chosen], imag[chosen], owners))
+    reading = (
+        "Damped iteration is stable if every eigenvalue lies in the shaded disc. A smaller alpha "
+        "widens the disc, but never past Re = 1. Only each sample's outermost are shown."
+    )
+    window = ((middle - 1.3 * half, middle + 1.3 * half), (-half, half))
+    return Chart("Eigenvalues of J", reading, "real part", "imaginary part", series, window=window)
+
+
+def final_residuals(digest: Digest) -> Chart | None:
+    """The residual of the returned state, over the samples."""
+    series = _ranking(digest, "residual", digest.max_residual)
+    reading = "Each mark is the state returned for one sample; it should lie below the limit."
+    if digest.non_finite:
+        reading += f" Not drawn: {count(len(digest.non_finite), 'sample')} with NaN or Inf."
+    chart = Chart(
+        "Final residual by sample", reading, "samples, worst first", _RESIDUAL, series, log_y=True
+    )
+    return lift_zeros(chart) if series else None
+
+
+def radii(digest: Digest) -> Chart | None:
+    """rho((1 - alpha) I + alpha J) with its error bar, over the samples."""
+    series = _ranking(digest, "damped_radius", digest.max_radius)
+    reading = (
+        "Below 1, a small error in the state dies out under damped iteration; the nearer to 1, "
+        "the more slowly. Error bars are drawn, and are often too small to see."
+    )
+    chart = Chart(
+        "Damped radius by sample", reading, "samples, worst first", "damped radius", series
+    )
+    return chart if series else None
+
+
+def advice(digest: Digest) -> Chart | None:
+    """The worst sample's residual before and after the advice."""
+    advised, curves = digest.advice, digest.point.curves
+    if not advised or not advised.curve or not curves:
+        return None
+    after = f"after: {advised.solver}, alpha {number(advised.alpha)}"
+    series = [
+        _curve(f"before: {digest.solver}", Style(ORANGE, "dot", width=2.5), curves[0].residual),
+        _curve(after, Style(GREEN, width=2.5), advised.curve),
+        _limit(digest.max_residual, max(len(advised.curve), len(curves[0].residual))),
+    ]
+    reading = "The worst sample under the model's own settings, and under the advised ones."
+    chart = Chart(
+        "Before and after the advice", reading, "evaluation of f", _RESIDUAL, series, log_y=True
+    )
+    return lift_zeros(chart)
+
+
+def drift(digest: Digest) -> Chart | None:
+    """The model's outputs after k iterations, against those of a finished solve."""
+    moved = digest.point.drift
+    rows = list(zip(moved.iterations, moved.change, moved.flips, strict=False)) if moved else []
+    if not moved or not rows:
+        return None
+    steps, change, flips = np.array(rows, dtype=float).T
+    labels = [f"{k:.0f} of {moved.predictions} predictions differ" for k in flips]
+    line = Style(BLUE, marker="circle")
+    series = [Series("outputs", line, steps, change, labels=labels if moved.predictions else ())]
+    if (flipped := flips > 0).any():
+        crosses = Style(ORANGE, None, "x")
+        series.append(Series("predictions differ", crosses, steps[flipped], change[flipped]))
+    if (own := digest.point.solver.iterations) and moved.own_change is not None:
+        diamond = Style(PURPLE, None, "diamond")
+        series.append(Series("model's own settings", diamond, [own], [moved.own_change]))
+    reading = (
+        "How far the model's outputs are from those of a finished solve when this point stops "
+        f"early, on {count(len(moved.samples), 'sample')}. Lower is better."
+    )
+    chart = Chart(
+        "Output drift", reading, "iterations", "relative change", series, log_x=True, log_y=True
+    )
+    return lift_zeros(chart)
+
+
+def _curve(
+    name: str, style: Style, values: Sequence[float | None], sample: int | None = None
+) -> Series:
+    y = np.array(values, dtype=float)
+    kept = thin(y, _STEPS)
+    if len(kept) == 1:
+        style = Style(style.colour, None, "circle")
+    return Series(name, style, kept + 1, y[kept], [] if sample is None else [sample] * len(kept))
+
+
+def _limit(value: float, last: int) -> Series:
+    return Series(f"limit {number(value)}", LIMIT, [1, max(last, 2)], [value, value])
+
+
+def _ranking(digest: Digest, field: str, limit: float) -> list[Series]:
+    """A field in falling order: the worst few, those in the table, and a spread of the rest."""
+    ranked = digest.ranked(field)
+    if not len(ranked):
+        return []
+    spread = np.linspace(0, len(ranked) - 1, _DOTS).astype(int)
+    tabled = np.flatnonzero(np.isin(ranked, digest.worst_samples))
+    ranks = np.unique(np.r_[np.arange(min(len(ranked), 20)), tabled, spread])
+    over = digest.column(field)[ranked[ranks]] > limit
+    series = []
+    for name, style, chosen in (
+        ("within the limit", Style(BLUE, None, "circle"), ranks[~over]),
+        ("above the limit", Style(ORANGE, None, "x"), ranks[over]),
+    ):
+        if len(samples := ranked[chosen]):
+            error = None if field == "residual" else digest.column(f"{field}_error")[samples]
+            values = digest.column(field)[samples]
+            series.append(Series(name, style, chosen + 1, values, samples.tolist(), error))
+    return [*series, _limit(limit, len(ranked))]

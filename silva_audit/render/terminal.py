@@ -1,0 +1,190 @@
+"""The report as text: one screen for the command, and in full for a failing test."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from typing import TYPE_CHECKING
+
+from ..report import Report
+from .checks import Check, Outcome
+from .digest import Digest
+from .outline import Outline
+from .words import clean, count, listed, sentence
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.text import Text
+
+_SCREEN = 28
+_POINTS, _ADVICE, _WAIVERS = 4, 2, 2
+_STYLES: dict[Outcome, str] = {
+    "fail": "bold red",
+    "inconclusive": "bold magenta",
+    "warn": "bold yellow",
+    "waived": "bold cyan",
+    "pass": "bold green",
+    "skipped": "dim",
+}
+# GitHub's runner obeys "::command" at the start of a log line, and "##[command]" anywhere.
+_RUNNER_COMMAND = re.compile(r"(?<=:)(?=:[\w-]+(?:::| \w+=))|(?<=##)(?=\[)|(?<=(?<!\w):)(?=:)")
+
+
+def plain_text(report: Report) -> str:
+    """The verdict, each point, and every problem and waiver, with nothing cut for space."""
+    outline = Outline(report)
+    lines = [f"{outline.verdict.upper()}: {outline.name}. {outline.headline}", outline.synthetic]
+    lines += [
+        f"- {d.name}: residual {d.residual}, damped radius {d.radius} "
+        f"({d.solver}, {d.iterations} iterations)"
+        for d in outline.points
+    ]
+    blocks = [[_safe(line) for line in lines if line]]
+    for check in outline.problems + outline.waived:
+        text = textwrap.wrap(_safe(check.text), 94, break_long_words=False, break_on_hyphens=False)
+        blocks.append([_safe(f"{check.label.upper()} {check.title}"), *(f"  {t}" for t in text)])
+    for digest in outline.points:
+        if digest.advice:
+            blocks.append([_safe(_advice(digest)), f"  {_safe(digest.advice.config)}"])
+        elif digest.point.no_advice:
+            blocks.append([_safe(f"At {digest.name}: {digest.point.no_advice}")])
+    return "\n\n".join("\n".join(block) for block in [*blocks, [outline.tally]])
+
+
+def print_summary(report: Report, console: Console) -> None:
+    """One screen, however many points and findings there are; it says what it left out."""
+    outline, screen = Outline(report), _Screen(console)
+    head = screen.wrap(f"{clean(outline.name, 60)}: {outline.headline}", 2, outline.verdict)
+    head += screen.wrap(sentence(outline.subject), 1, style="dim")
+    head += screen.wrap(outline.synthetic, 2, style="yellow")
+    head += _table(outline, screen)
+    tail = _cures(outline, screen) + _waivers(outline, screen)
+    tail += [screen.blank, *screen.wrap(outline.tally, 2, style="dim")]
+    room = _SCREEN - sum(-(-max(line.cell_len, 1) // console.width) for line in head + tail)
+    for line in head + _problems(outline, screen, room) + tail:
+        console.print(line, soft_wrap=True)
+
+
+class _Screen:
+    """Makes lines that fit a console and hold no markup."""
+
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self.width = min(console.width, 100)
+        self.blank = self.text("")
+
+    def text(self, text: str, style: str = "") -> Text:
+        from rich.text import Text
+
+        encoding = self.console.encoding
+        shown = text.replace("±", "+-").encode(encoding, "backslashreplace").decode(encoding)
+        return Text(shown, style)
+
+    def wrap(
+        self,
+        text: str,
+        most: int,
+        outcome: Outcome | None = None,
+        *,
+        style: str = "",
+        indent: int = 0,
+    ) -> list[Text]:
+        """At most `most` lines. An `outcome` is put in front, in its colour."""
+        if not text:
+            return []
+        label = f"{outcome.upper()} " if outcome else ""
+        whole = self.text(label + _safe(text), style)
+        whole.stylize(_STYLES[outcome] if outcome else "", 0, len(label))
+        width = max(self.width - indent, 10)
+        lines = list(whole.wrap(self.console, width))
+        for line in lines:
+            line.rstrip()
+        if len(lines) > most:
+            lines[most - 1].truncate(width - 4)
+            lines[most - 1].append(" ...")
+        return [self.text(" " * indent) + line for line in lines[:most]]
+
+
+def _table(outline: Outline, screen: _Screen) -> list[Text]:
+    """A row for each of the worst points, in solve order."""
+    if not outline.points:
+        return []
+    worst = outline.worst_points[:_POINTS]
+    shown = [digest for digest in outline.points if digest in worst]
+    rows = [["point", "solver", "steps", "residual", "damped radius", ""]]
+    for d in shown:
+        steps, radius = d.iterations.replace(" of ", "/"), d.radius.split(" (")[0]
+        rows.append(
+            [d.name, d.point.solver.name, steps, d.residual.split(" (")[0], radius, d.label]
+        )
+    cells = [[screen.text(_safe(cell)) for cell in row] for row in rows]
+    widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
+    widths[0] = max(min(widths[0], screen.width - sum(widths[1:]) - 10), 8)
+    lines = [screen.blank]
+    for row, style in zip(cells, ["", *(_STYLES[d.outcome] for d in shown)], strict=True):
+        row[-1].stylize(style)
+        if row[0].cell_len > widths[0]:
+            # Module paths differ at their ends.
+            row[0] = screen.text("..." + row[0].plain[3 - widths[0] :])
+        for cell, width in zip(row, widths, strict=True):
+            cell.truncate(width, pad=True)
+        lines.append(screen.text("  ", "" if style else "dim").join(row))
+        lines[-1].rstrip()
+    if more := len(outline.points) - len(shown):
+        lines += screen.wrap(f"and {count(more, 'more point')}, none worse", 1, style="dim")
+    return lines
+
+
+def _problems(outline: Outline, screen: _Screen, room: int) -> list[Text]:
+    """Each rule's worst finding, for as many rules as fit in `room` lines."""
+    by_rule: dict[str, list[Check]] = {}
+    for check in outline.problems:
+        by_rule.setdefault(check.finding.rule, []).append(check)
+    lines: list[Text] = []
+    for k, (check, *others) in enumerate(by_rule.values()):
+        also = f" (and {len(others)} more like it)" if others else ""
+        block = [screen.blank, *screen.wrap(check.title + also, 1, check.outcome)]
+        space = max((room - len(lines) - 4) // 2, 1) if k == 0 else 4
+        block += screen.wrap(check.finding.message, space, indent=2)
+        block += screen.wrap(
+            check.finding.remedy and f"Fix: {check.finding.remedy}", space + 1, indent=2
+        )
+        if k and len(lines) + len(block) + (2 if k < len(by_rule) - 1 else 0) > room:
+            rest = f"Also, in the report: {listed(list(by_rule)[k:], 3)}"
+            return [*lines, *[screen.blank] * (room - len(lines) > 1), *screen.wrap(rest, 1)]
+        lines += block
+    return lines
+
+
+def _cures(outline: Outline, screen: _Screen) -> list[Text]:
+    advised = [(d, d.advice) for d in outline.worst_points if d.advice]
+    lines = []
+    for digest, advice in advised[:_ADVICE]:
+        # The line to paste is never wrapped.
+        lines += [
+            *screen.wrap(_advice(digest), 1),
+            screen.text(f"  {_safe(advice.config)}", "bold"),
+        ]
+    if len(advised) > _ADVICE:
+        more = count(len(advised) - _ADVICE, "more point")
+        lines += screen.wrap(f"The report has advice for {more}.", 1, style="dim")
+    return [screen.blank, *lines] if lines else []
+
+
+def _waivers(outline: Outline, screen: _Screen) -> list[Text]:
+    waivers = list(dict.fromkeys(f"{c.finding.rule}: {c.finding.waiver}" for c in outline.waived))
+    each = 2 if len(waivers) == 1 or not outline.problems else 1
+    most = _WAIVERS if outline.problems else 4 * _WAIVERS
+    lines = [line for waiver in waivers[:most] for line in screen.wrap(waiver, each, "waived")]
+    if len(waivers) > most:
+        more = count(len(waivers) - most, "more waiver")
+        lines += screen.wrap(f"The report has {more}.", 1, style="dim")
+    return [screen.blank, *lines] if lines else []
+
+
+def _advice(digest: Digest) -> str:
+    return f"Verified on every sample, for {digest.name}:"
+
+
+def _safe(text: str) -> str:
+    return _RUNNER_COMMAND.sub(" ", clean(text))

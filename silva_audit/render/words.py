@@ -1,0 +1,69 @@
+"""Numbers and users' text as every format prints them."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+SIGNATURE = "silva-audit report"
+"""Opens every rendered file, which is how we tell ours from someone else's."""
+
+# Control characters, overrides of the writing direction, and what UTF-8 or XML cannot hold.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_CODE = re.compile(r"`([^`]+)`")
+
+
+def clean(value: object, most: int = 4000) -> str:
+    """One printable line of at most `most` characters; a control character shows as its escape."""
+    line = " ".join(str(value).split())
+    line = _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], line)
+    return line if len(line) <= most else line[: most - 3] + "..."
+
+
+def spans(prose: str) -> list[tuple[str, bool]]:
+    """The pieces of a message, each with whether it stood between backticks."""
+    return [(piece, bool(k % 2)) for k, piece in enumerate(_CODE.split(clean(prose)))]
+
+
+def number(value: float | None, limit: float | None = None, digits: int = 3) -> str:
+    """`digits` significant digits, or more where rounding would reach or cross `limit`."""
+    if value is None or not math.isfinite(value):
+        return "n/a"
+    while limit is not None and abs(value - limit) > 0 and digits < 17:
+        if (float(f"{value:.{digits}g}") - limit) * (value - limit) > 0:
+            break
+        digits += 1
+    if value == 0 or 1e-2 <= abs(value) < 1e5:
+        return f"{float(f'{value:.{digits}g}'):.{max(digits, 6)}g}"
+    mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
+    return f"{float(mantissa):.{digits}g}e{int(exponent)}"
+
+
+def estimate(value: float | None, error: float | None, limit: float | None = None) -> str:
+    """A value and its error bar, if it has one."""
+    text = number(value, limit, digits=4)
+    if value is None or error is None or not math.isfinite(value + error):
+        return text
+    return f"{text} ± {number(error, digits=2)}"
+
+
+def count(n: int, noun: str) -> str:
+    """As in "1 sample" and "2,048 samples"."""
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def shape(sizes: Sequence[int]) -> str:
+    """As in "(128, 64)"."""
+    return f"({', '.join(map(str, sizes))})"
+
+
+def listed(items: Iterable[object], most: int = 8) -> str:
+    """The first distinct items, and how many more there are."""
+    names = list(dict.fromkeys(map(str, items)))
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def sentence(text: str) -> str:
+    """`text` with a full stop, unless it is empty or has one."""
+    text = text.strip()
+    return text if not text or text[-1] in ".!?" else text + "."
