@@ -85,9 +85,8 @@ def show_sweep(sweep: "Sweep") -> None:
     counts = ", ".join(
         f"{verdicts.count(verdict)} {verdict}" for verdict in dict.fromkeys(verdicts)
     )
-    typer.echo(
-        f"{len(entries)} checkpoint(s): {counts}; {sum(e.reused for e in entries)} already up to date."
-    )
+    reused = sum(entry.reused for entry in entries)
+    typer.echo(f"{len(entries)} checkpoint(s): {counts}; {reused} already up to date.")
     if any(row.synthetic_inputs for entry in entries for row in entry.rows):
         typer.echo("No data was given, so the inputs are synthetic.")
     show_paths(sweep.summaries)

@@ -158,11 +158,11 @@ def _why_not(site: Site, point: Point, search: Search, tol: float, settings: Set
     elif any(trial.iterations for trial in search.trials):
         cause = f"{tried} reached a fixed point that is measurably stable."
     else:
-        cause = f"{tried} converged in {BUDGET} iterations."
+        cause = f"{tried} converged, given up to {BUDGET} iterations while it made headway."
         if point.jumps and any(point.jumps.size):
             return (
-                f"{cause} f jumps near the state, in {point.jumps.where or 'the transition'}, and a "
-                "map that jumps need not have a fixed point. Remove that hard choice, or make it "
+                f"{cause} f jumps near the state, in {point.jumps.where or 'the transition'}, and "
+                "a map that jumps need not have a fixed point. Remove that hard choice, or make it "
                 "once before the solve."
             )
     scale = working_scale(site, tol, settings.max_radius)

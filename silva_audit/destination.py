@@ -40,7 +40,7 @@ class Destination:
 
     @contextlib.contextmanager
     def outdating(self) -> Iterator[None]:
-        """If the block ends in an error, an earlier report stays whole but stops looking current."""
+        """After an error in the block, an earlier report stays whole but stops looking current."""
         try:
             yield
         except BaseException as error:

@@ -8,6 +8,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -59,7 +60,7 @@ def own_randomness(seed: int | None = None) -> Iterator[None]:
 
 @contextmanager
 def leaving_no_trace(root: nn.Module, z: Tensor) -> Iterator[None]:
-    """For extra calls of f during training, which must not move a buffer or draw torch's numbers."""
+    """For extra calls of f in training, which must not move a buffer or torch's generator."""
     snapshot = Snapshot(root, parameters=False)
     try:
         with torch.no_grad(), torch.random.fork_rng([z.device] * z.is_cuda, device_type="cuda"):
@@ -71,8 +72,13 @@ def leaving_no_trace(root: nn.Module, z: Tensor) -> Iterator[None]:
 @contextmanager
 def full_precision() -> Iterator[None]:
     """No autocast and no TF32: their rounding is as large as the residuals being judged."""
-    cudnn, mkldnn = torch.backends.cudnn, torch.backends.mkldnn
-    switches = (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul)  # type: ignore[attr-defined]
+    backends: Any = torch.backends
+    switches = (
+        backends.cuda.matmul,
+        backends.cudnn.conv,
+        backends.cudnn.rnn,
+        backends.mkldnn.matmul,
+    )
     before = [switch.fp32_precision for switch in switches]
     try:
         for switch in switches:

@@ -156,6 +156,8 @@ class Settings(_Table):
             first = error.errors()[0]
             where = ".".join(str(step).replace("_", "-") for step in first["loc"])
             cause = first["msg"].removeprefix("Value error, ")
+            if first["type"] in ("float_type", "int_type") and isinstance(first["input"], str):
+                cause = "write the number without quotes, and with a decimal point if it has one"
             raise AuditError(": ".join(filter(None, (origin, where, cause)))) from None
 
 

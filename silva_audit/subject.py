@@ -57,7 +57,8 @@ class Subject:
     @property
     def dtype(self) -> torch.dtype | None:
         """The one floating dtype of the parameters, or of the buffers if there are none."""
-        tensors = list(self.root.parameters()) or [t for _, _, t in held_tensors(self.root)]
+        tensors: list[Tensor] = list(self.root.parameters())
+        tensors = tensors or [tensor for _, _, tensor in held_tensors(self.root)]
         dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
         return dtypes.pop() if len(dtypes) == 1 else None
 

@@ -87,7 +87,7 @@ def rademacher(like: Tensor, generator: torch.Generator | None = None) -> Tensor
 
 
 def hutchinson_jacobian_norm(f: Map, z: Tensor, samples: int = 8, squared: bool = True) -> Tensor:
-    """|J|_F^2 as the mean of |J^T v|^2 over `samples` random sign vectors; its root if not `squared`.
+    """|J|_F^2 as the mean of |J^T v|^2 over `samples` sign vectors; its root unless `squared`.
 
     The result is differentiable in the parameters of f, so it serves as a training penalty.
     """

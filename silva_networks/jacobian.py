@@ -58,6 +58,10 @@ class Jacobian:
         self._samples = samples or Leading(z.shape, 0)
         self._jvp: Map | None = None
         self.products = 0
+        # A graph that is built once is several times quicker than forward mode, if both work.
+        self._jvp_routes: list[Callable[[], Map]] = [self._double_backward]
+        if route != "autograd":
+            self._jvp_routes.insert(route == "auto", lambda: self._forward_mode)
         with torch.inference_mode(False):
             self.z = z.detach().clone()
             if route == "auto":
@@ -108,14 +112,14 @@ class Jacobian:
         self._vjp: Map
         if route == "func":
             with torch.no_grad():
-                pullback = torch.func.vjp(self._f, self.z)[1]
+                transposed = torch.func.vjp(self._f, self.z)[1]
                 # Hooks such as spectral norm's keep what they compute: leave them plain tensors.
                 self._f(self.z)
-            self._vjp = lambda u: pullback(u, create_graph=False)[0]
+            self._vjp = lambda u: transposed(u, create_graph=False)[0]
         elif route == "autograd":
             with torch.enable_grad():
                 leaf = self.z.clone().requires_grad_()
-                self._vjp = _pullback(self._f(leaf), leaf)
+                self._vjp = pullback(self._f(leaf), leaf)
         else:
             self._vjp, self._jvp = _no_vjp, self._central_difference
 
@@ -124,10 +128,7 @@ class Jacobian:
         generator = torch.Generator().manual_seed(0)
         u, v = torch.randn((2, *self.z.shape), generator=generator).to(self.z)
         left = self._vjp(u) * v
-        routes = [self._double_backward]
-        if self.route == "func":
-            routes.insert(0, lambda: self._forward_mode)
-        for build in routes:
+        for build in self._jvp_routes:
             try:
                 jvp = build()
                 right = jvp(v) * u
@@ -149,7 +150,7 @@ class Jacobian:
         with torch.enable_grad(), plain_attention():
             leaf = self.z.clone().requires_grad_()
             u = torch.zeros_like(leaf, requires_grad=True)
-            return _pullback(torch.autograd.grad(self._f(leaf), leaf, u, create_graph=True)[0], u)
+            return pullback(torch.autograd.grad(self._f(leaf), leaf, u, create_graph=True)[0], u)
 
     @torch.no_grad()
     def _central_difference(self, v: Tensor) -> Tensor:
@@ -159,7 +160,8 @@ class Jacobian:
         return (self._f(self.z + step * v) - self._f(self.z - step * v)) / (2 * step)
 
 
-def _pullback(output: Tensor, leaf: Tensor) -> Map:
+def pullback(output: Tensor, leaf: Tensor) -> Map:
+    """u -> (d output / d leaf)^T u, through a graph that is kept for the next product."""
     if not output.requires_grad:
         return torch.zeros_like
     return lambda u: torch.autograd.grad(

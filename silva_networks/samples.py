@@ -10,7 +10,8 @@ from torch import Tensor
 
 def row_norms(rows: Tensor) -> Tensor:
     """2-norms along the last axis, in float64 so that scales of 1e-20 and 1e20 survive."""
-    return torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float64)
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float64)
+    return norms
 
 
 class Samples(ABC):
@@ -87,6 +88,8 @@ class Grouped(Samples):
     """
 
     def __init__(self, shape: torch.Size, ids: Tensor, axis: int = 0) -> None:
+        self.ids: Tensor
+        self._lengths: Tensor
         _, self.ids, self._lengths = ids.unique(return_inverse=True, return_counts=True)
         self.shape, self.axis, self.count = shape, axis, len(self._lengths)
         self._slice = shape[:axis] + shape[axis + 1 :]

@@ -21,7 +21,6 @@ class Specimen:
     name: str
     rule: str | None
     build: Callable[[], Built]
-    where: str | None = None
 
     def made(self) -> Built:
         torch.manual_seed(sum(self.name.encode()))

@@ -22,7 +22,7 @@ accelerated  a plus, in each sample, any combination of the earlier b - a (Ander
 increment    a + alpha b, for a residual block
 offset       b + c, for an input that is added between the calls
 """
-LAWS: tuple[Law, ...] = ("damped", "accelerated", "increment", "offset")
+LAWS: tuple[Law, ...] = ("damped", "increment", "offset", "accelerated")
 SHORTEST = 3
 _TESTED_STEPS = 8
 
@@ -106,7 +106,9 @@ def _follow(visits: list[Visit], start: int, law: Law) -> Chain | None:
         if (not moved and not pairs) or (restarted and law == "accelerated"):
             break
         steps = (
-            visits[start : end + 1] if end - start <= _TESTED_STEPS else [first, previous, current]
+            visits[start : end + 1]
+            if end - start <= _TESTED_STEPS
+            else [first, visits[start + 1], previous, current]
         )
         linked = dict(pairs)
         for place in moved:
@@ -147,10 +149,14 @@ def _obeys(
     results = [visit.returned[j].block for visit in steps]
     step = given[-1] - given[-2]
     rounding = 4 * steps[0].given[place].eps * (size(given[-1]) + size(results[-2]))
+    # Steps as small as rounding obey every law, so they can continue a chain but not begin one.
+    eps, begins = steps[0].given[place].eps, alpha is None or (law == "offset" and number == 2)
+    if begins and size(step) <= rounding * (3 if eps > 1e-5 else 300):
+        return None
     if law == "offset":
         offset = given[1] - results[0]
         defect = size(given[-1] - results[-2] - offset)
-        return 1.0 if defect <= rounding + 8 * steps[0].given[place].eps * size(given[1]) else None
+        return 1.0 if defect <= rounding + 8 * eps * size(given[1]) else None
     if law == "accelerated" and alpha is not None:
         if number > _TESTED_STEPS or size(step) <= 1e3 * rounding:
             return alpha
@@ -162,7 +168,7 @@ def _obeys(
         alpha = float((step / scale * (direction / scale))[known].sum()) if scale else 0.0
         if not 1e-4 < (abs(alpha) if law == "increment" else alpha) <= 2:
             return None
-        if abs(alpha - 1) < 8 * steps[0].given[place].eps:
+        if abs(alpha - 1) < 8 * eps:
             alpha = 1.0
     if not np.isfinite(step).any():
         return alpha

@@ -110,6 +110,9 @@ class Follower:
     def leave(self, frame: Frame, python: types.FrameType, result: Any) -> None:
         """A call has returned `result`, or `None` if it raised."""
 
+    def operate(self, frame: Frame, python: types.FrameType) -> None:
+        """A followed call is calling something that is not followed, such as a torch function."""
+
     @contextmanager
     def following(self) -> Iterator[None]:
         previous = sys.getprofile()
@@ -133,6 +136,9 @@ class Follower:
             self._top = Frame(identity, top, site, line, module, now, python=python)
             self._counts[callee] += 1
             self.enter(self._top, python)
+        elif event in ("call", "c_call") and top is not None:
+            if top.python is (python.f_back if event == "call" else python) and top.python:
+                self.operate(top, top.python)
         elif event == "return" and top is not None and top.python is python:
             top.end, top.python, self._top = next(self.session.clock), None, top.parent
             self.leave(top, python, result)

@@ -1,5 +1,6 @@
 """Choosing, among everything that repeats in a pass, the loops that are solves."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -41,7 +42,8 @@ def find_loops(sketcher: Sketcher) -> tuple[list[Loop], list[str]]:
     session = sketcher.session
     with np.errstate(all="ignore"):
         found = [chain for visits in sketcher.visits.values() for chain in chains(visits)]
-        found = [chain for chain in found if not _is_fragment(chain, sketcher)]
+        found = [chain for chain in found if not _is_fragment(chain, found, sketcher)]
+        found = [chain for chain in found if not _rests_elsewhere(chain, sketcher)]
         solves = [chain for chain in found if not _merely_repeats_a_solve(chain, found, session)]
         chosen: list[Chain] = []
         for chain in sorted(solves, key=lambda chain: _preference(chain, sketcher), reverse=True):
@@ -69,7 +71,25 @@ def _preference(chain: Chain, sketcher: Sketcher) -> tuple[int, ...]:
     frame = chain.visits[0].frame
     depth = sum(1 for _ in frame.ancestors())
     declared = frame.is_module_call or _was_passed(chain, sketcher)
-    return chain.law in ("damped", "accelerated"), declared, -depth if declared else depth
+    plain = chain.law == "damped" or (chain.law == "accelerated" and _was_passed(chain, sketcher))
+    return plain, chain.law != "accelerated", declared, -depth if declared else depth
+
+
+def _rests_elsewhere(chain: Chain, sketcher: Sketcher) -> bool:
+    """Whether the loop comes to rest where this callable has no fixed point.
+
+    From a start at zero, f(z) - c z passes the test for an accelerated solver as well as f does.
+    A solver that was handed the callable may simply have stalled, unless it drove it to zero.
+    """
+    if chain.law != "accelerated":
+        return False
+    last, before = chain.visits[-1], chain.visits[-2]
+    for place, j in chain.pairs.items():
+        z, fz = last.given[place].block, last.returned[j].block
+        at_rest = size(fz - z) > max(30 * size(z - before.given[place].block), 1e-2 * size(z))
+        if size(fz) < 1e-2 * size(z) if _was_passed(chain, sketcher) else at_rest:
+            return True
+    return False
 
 
 def _inside_a_call(chain: Chain, other: Chain) -> bool:
@@ -82,7 +102,7 @@ def _settles(visits: list[Visit]) -> bool:
         blocks = [v.given[place].block for v in visits if place in v.given]
         if all(block.shape == first.block.shape for block in blocks):
             steps = [size(b - a) for a, b in pairwise(blocks)]
-            if steps and steps[-1] < 0.1 * max(steps):
+            if steps and steps[-1] < 0.1 * max(steps) and sum(step > 0 for step in steps) > 2:
                 return True
     return False
 
@@ -95,16 +115,17 @@ def _merely_repeats_a_solve(chain: Chain, found: list[Chain], session: Session) 
     return inner and not _settles(chain.visits)
 
 
-def _is_fragment(chain: Chain, sketcher: Sketcher) -> bool:
-    """Whether the loop goes on with a state of another shape, as when finished samples drop out."""
-    last = chain.visits[-1]
-    siblings = sketcher.visits[last.frame.callee]
-    shapes = {
-        tuple(visit.given[place].shape for place in chain.pairs if place in visit.given)
-        for visit in siblings
-        if visit.frame.parent is last.frame.parent and visit.frame.site == last.frame.site
-    }
-    return len(shapes) > 1
+def _is_fragment(chain: Chain, found: list[Chain], sketcher: Sketcher) -> bool:
+    """Whether the same statement also makes calls that are no part of such a chain.
+
+    An RNN looks like a solve over its padding, and a solve that drops finished samples breaks up.
+    """
+    middle = chain.visits[len(chain.visits) // 2]
+    chained = {visit for other in found for visit in other.visits}
+    runs = _runs(sketcher.visits[middle.frame.callee])
+    siblings = next((run for run in runs if middle in run), [])
+    sizes = {tuple(sketch.shape for sketch in visit.given.values()) for visit in siblings}
+    return len(sizes) > 1 or not chained.issuperset(siblings)
 
 
 def _plan(chain: Chain, sketcher: Sketcher) -> Loop:
@@ -122,8 +143,10 @@ def _plan(chain: Chain, sketcher: Sketcher) -> Loop:
     form = {"increment": ", as z + f(z)", "offset": ", with an input added between the calls"}
     found = f"{name}, {how} at {_place(frame, owner)}{form.get(chain.law, '')}"
     if method == "lambda":
-        host = next((f.module for f in frame.ancestors() if f.module is not None), None)
-        name = sketcher.session.name(host, "model")
+        called = [f.module for f in sketcher.by_frame if f.parent is frame and f.module is not None]
+        hosts = [f.module for f in frame.ancestors() if f.module is not None]
+        named = called if len(called) == 1 else hosts
+        name = sketcher.session.name(named[0] if named else None, "model")
     return Loop(
         callee=frame.callee,
         owner=owner.identity,
@@ -171,7 +194,7 @@ def _place(frame: Frame, owner: Frame) -> str:
 def _unexplained(sketcher: Sketcher, chosen: list[Chain]) -> list[str]:
     """Loops that reuse weights, or settle, and neither read a sequence nor are accounted for."""
     spans: list[tuple[int, int, str]] = []
-    sequences: list[tuple[int, int]] = []
+    sequences = _stacks(sketcher)
     for visits in sketcher.visits.values():
         for run in _runs(visits):
             start, end, owner = run[0].frame.start, run[-1].frame.end, owner_of(run)
@@ -181,10 +204,15 @@ def _unexplained(sketcher: Sketcher, chosen: list[Chain]) -> list[str]:
                 sequences.append((start, end))
             elif len(run) >= _SUSPICIOUS and (_settles(run) or _reuses_weights(run)):
                 spans.append((start, end, _place(run[0].frame, owner)))
+    for owner, run in sketcher.rounds.items():
+        start, end = run[0].frame.start, run[-1].frame.end
+        solving = any(chain.start < end and start < chain.end for chain in chosen)
+        if len(run) >= _SUSPICIOUS and not solving and _settles(run) and not _reads_a_sequence(run):
+            spans.append((start, end, _place(run[0].frame, owner)))
     merged: list[tuple[int, int, str]] = []
     for start, end, place in sorted(spans):
-        overlaps = (start < b and a < end for a, b, *_ in (*sequences, *merged[-1:]))
-        if not any(overlaps):
+        overlaps = (_alongside((start, end), span) for span in sequences)
+        if not any(overlaps) and not (merged and start < merged[-1][1]):
             merged.append((start, end, place))
     for known in sketcher.session.equilibria:
         earlier = [span for span in merged if span[0] < known.time]
@@ -193,6 +221,22 @@ def _unexplained(sketcher: Sketcher, chosen: list[Chain]) -> list[str]:
         if known.source == "marked" and earlier and not any(between):
             merged.remove(earlier[-1])
     return [place for _, _, place in merged]
+
+
+def _stacks(sketcher: Sketcher) -> list[tuple[int, int]]:
+    """The spans of loops that call another layer each time round, as a feed-forward stack does."""
+    by_statement: dict[tuple[Frame | None, int], list[Frame]] = defaultdict(list)
+    for frame in sketcher.by_frame:
+        if frame.is_module_call:
+            by_statement[frame.parent, frame.site].append(frame)
+    return [
+        (frames[0].start, frames[-1].end)
+        for (parent, _), frames in by_statement.items()
+        # The children of a Sequential share a statement too, but one of torch's.
+        if len({frame.callee for frame in frames}) == len(frames) >= _SUSPICIOUS
+        and parent is not None
+        and not parent.is_module_call
+    ]
 
 
 def _runs(visits: list[Visit]) -> list[list[Visit]]:
@@ -210,6 +254,12 @@ def _runs(visits: list[Visit]) -> list[list[Visit]]:
             counts[frame] = counts.get(frame, 0) + 1
     runs = (list(run) for _, run in groupby(sorted(visits, key=origin), key=origin))
     return [run for run in runs if len(run) >= SHORTEST and run[0].given]
+
+
+def _alongside(loop: tuple[int, int], other: tuple[int, int]) -> bool:
+    """Whether another span covers most of a loop, rather than lying in one of its rounds."""
+    shared = min(loop[1], other[1]) - max(loop[0], other[0])
+    return shared > (loop[1] - loop[0]) / 2
 
 
 def _covers(chain: Chain, visit: Visit) -> bool:

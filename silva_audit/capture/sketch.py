@@ -1,7 +1,7 @@
 """A first pass over hand-written code, which keeps a small sample of what each call saw."""
 
 import types
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,14 +17,15 @@ from .session import Session
 
 Array = npt.NDArray[np.float64]
 _ELEMENTS = 1024
-_LEAVES = 32
+_LEAVES = 64
+_ROUNDS = 100
 _CALLS = 20_000
 """Calls of one callee past this many are not kept, so a loop that never ends cannot fill memory."""
 
 
 @dataclass(frozen=True)
 class Sketch:
-    """An evenly strided block of a tensor. `view` is (storage, offset) for a slice of a larger one."""
+    """A strided block of a tensor. `view` is (storage, offset) for a slice of a larger one."""
 
     shape: torch.Size
     block: Array
@@ -74,6 +75,10 @@ class Sketcher(Follower):
         super().__init__(session)
         self.visits: dict[Any, list[Visit]] = defaultdict(list)
         self.by_frame: dict[Frame, Visit] = {}
+        self.rounds: dict[Frame, list[Visit]] = defaultdict(list)
+        """A call's variables, each time that it comes round to one torch operation."""
+        self._passes: Counter[tuple[Frame, int]] = Counter()
+        self._looping: dict[Frame, int] = {}
 
     def enter(self, frame: Frame, python: types.FrameType) -> None:
         if frame.identity[1] < _CALLS:
@@ -82,6 +87,23 @@ class Sketcher(Follower):
             visit = Visit(frame, sketches((args, kwargs)), {_identify(a) for a in given})
             self.visits[frame.callee].append(visit)
             self.by_frame[frame] = visit
+
+    def operate(self, frame: Frame, python: types.FrameType) -> None:
+        """A loop of bare torch operations makes no call that we follow, so look at its variables."""
+        if frame.is_module_call:
+            return
+        self._passes[frame, python.f_lasti] += 1
+        if self._passes[frame, python.f_lasti] == 2 and frame not in self._looping:
+            self._looping[frame] = python.f_lasti
+        if self._looping.get(frame) == python.f_lasti and len(self.rounds[frame]) < _ROUNDS:
+            names, now = (
+                python.f_code.co_varnames + python.f_code.co_cellvars,
+                next(self.session.clock),
+            )
+            values = [python.f_locals.get(name) for name in names]
+            batches = [v if isinstance(v, Tensor) and v.ndim > 1 else None for v in values]
+            moment = Frame(frame.identity, frame, python.f_lasti, python.f_lineno, None, now, now)
+            self.rounds[frame].append(Visit(moment, sketches(batches), set()))
 
     def leave(self, frame: Frame, python: types.FrameType, result: Any) -> None:
         if frame in self.by_frame:

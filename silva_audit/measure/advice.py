@@ -10,7 +10,7 @@ from silva_networks.field import Field
 from silva_networks.jacobian import Jacobian
 from silva_networks.krylov import Gauge
 from silva_networks.samples import Leading
-from silva_networks.solvers import SolverConfig, solve
+from silva_networks.solvers import SolverConfig
 
 from ..capture.equilibrium import Map
 from ..evidence import Trial
@@ -18,7 +18,7 @@ from .site import BUDGET, Site
 from .stability import search
 
 _MOST_TRIALS = 10
-_SCALES = (0.9, 0.7, 0.5, 0.35, 0.25, 0.15, 0.1, 0.05, 0.02)
+_SCALES = (0.9, 0.7, 0.5, 0.3, 0.15, 0.05, 0.01)
 
 
 @dataclass
@@ -66,19 +66,19 @@ def pasteable(site: Site, solver: str, alpha: float, tol: float, history: int = 
 
 def search_settings(site: Site, tol: float, max_radius: float) -> Search:
     """Try the solvers with the damping that the spectrum suggests, then more cautious settings."""
-    found, steps = Search(), {}
+    found, steps = Search(), dict[SolverConfig, float]()
     _, eigenvalues = _spectrum(site, site.f, site.z, 1.0)
     alpha = best_alpha(eigenvalues) or min(1.0, site.found.solver.alpha)
     queue = [("picard", alpha, 5), ("anderson", alpha, 5), ("broyden", alpha, 5)]
     cautious = [("picard", round(alpha / 4, 4), 5), ("anderson", round(alpha / 2, 4), 15)]
-    tried = set()
+    tried = set[tuple[str, float, int]]()
     while (queue or (cautious and not steps)) and len(tried) < _MOST_TRIALS:
         if (setting := (queue or cautious).pop(0)) in tried:
             continue
         tried.add(setting)
         solver, alpha, history = setting
         config = pasteable(site, solver, alpha, tol, history)
-        result = site.solve(config, site.found.z0)
+        result = site.attempt(config, site.found.z0)
         iterations = result.iterations if result.converged else None
         residual = site.residuals(result.z).max().item()
         found.trials.append(
@@ -104,7 +104,7 @@ def working_scale(site: Site, tol: float, max_radius: float) -> float | None:
     config = replace(pasteable(site, "picard", alpha, tol), max_iter=300)
     for scale in _SCALES:
         f = _scaled(site, scale)
-        result = solve(f, site.found.z0, config, site.samples)
+        result = site.attempt(config, site.found.z0, f)
         if result.converged and _spectrum(site, f, result.z, alpha)[0] < min(1.0, max_radius):
             return scale
     return None

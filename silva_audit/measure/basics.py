@@ -58,7 +58,7 @@ def measure_basics(
         with site.measuring("residual"):
             measure_residual(site)
     if repeatable:
-        _measure_jacobian(site, limits.max_radius, glance)
+        _measure_jacobian(site, limits, glance)
     for name in SAMPLE_FIELDS:
         if not getattr(point, name):
             setattr(point, name, [None] * count)
@@ -68,7 +68,7 @@ def measure_basics(
     return site
 
 
-def _measure_jacobian(site: Site, limit: float, glance: bool) -> None:
+def _measure_jacobian(site: Site, limits: Settings, glance: bool) -> None:
     with site.measuring("jacobian_check"):
         check_jacobian(site)
     if "jacobian_check" in site.point.unmeasured:
@@ -77,15 +77,15 @@ def _measure_jacobian(site: Site, limit: float, glance: bool) -> None:
         vars(site).pop("jacobian", None)
     if glance:
         with site.measuring("damped_radius"):
-            gauge = Gauge(site.found.solver.alpha, rtol=1e-2, limit=limit)
+            gauge = Gauge(site.found.solver.alpha, rtol=1e-2, limit=limits.max_radius)
             site.point.damped_radius = search(site, [gauge]).value[0].tolist()
         return
     with site.measuring("damped_radius"):
-        measure_radii(site, limit)
+        measure_radii(site, limits.max_radius)
     with site.measuring("jacobian_norm"):
         measure_norm(site)
     with site.measuring("distance"):
-        measure_distance(site)
+        measure_distance(site, max(0.05, limits.max_residual))
 
 
 def describe_parts(site: Site) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from silva_networks.jacobian import typical_entry
-from silva_networks.samples import Leading, Samples
+from silva_networks.samples import Grouped, Leading, Samples
 
 from ..evidence import Coupling
 from .blame import first_culprit, relative_gap
@@ -46,7 +46,7 @@ def _leak(site: Site, samples: Samples) -> Coupling | None:
 
 
 def _blame(site: Site, samples: Samples, other: Tensor, changed: Tensor) -> str | None:
-    if not site.found.packing.native or getattr(samples, "axis", 0):
+    if not site.found.packing.native or (isinstance(samples, Grouped) and samples.axis):
         return None
     kept = ~samples.spread(changed).expand_as(other).reshape(len(other), -1)[:, 0]
 

@@ -70,9 +70,8 @@ def _blame(site: Site, centre: Tensor, v: Tensor) -> str | None:
     leaf = centre.clone().requires_grad_()
     with torch.enable_grad():
         live = module_calls(site.subject, lambda: site.f(leaf))
-    ahead, behind = (
-        module_calls(site.subject, lambda z=z: site.f(z)) for z in (centre + v, centre - v)
-    )  # type: ignore[misc]
+    ahead = module_calls(site.subject, lambda: site.f(centre + v))
+    behind = module_calls(site.subject, lambda: site.f(centre - v))
 
     def error(tensor: Tensor, up: Tensor, down: Tensor) -> float:
         slope = ((up - down) / 2).nan_to_num(0, 0, 0)

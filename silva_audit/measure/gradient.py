@@ -127,7 +127,7 @@ def _flat(gradients: Sequence[Tensor]) -> Tensor:
 
 
 def _live(found: Any, site: Site, session: Session, tape: Tape) -> list[Tensor] | None:
-    """The parts of a state as the outputs depend on them: after any step that attaches a gradient."""
+    """The parts of a state as the outputs see them, after any step that attaches a gradient."""
     if found.live is not None:
         parts: list[Tensor] = tree_leaves(found.live)
         return parts if all(part.requires_grad for part in parts) else None

@@ -11,12 +11,14 @@ from ..evidence import Growth
 from .site import Site, Unmeasurable
 
 _LONGEST = 256
+_FALLS = 3
 
 
 def measure_growth(site: Site) -> None:
     """sigma_max(J), and the peak of |T^k| over k = 1, 2, 4, ... for T = (1 - alpha) I + alpha J.
 
-    Each norm is a lower bound from power iteration. Once one is below 1, no later one is a peak.
+    Each norm is a lower bound from power iteration. The search ends at one below 1, after which
+    none can be a peak, or once they have fallen three times running.
     """
     if not site.trusts_autodiff:
         raise Unmeasurable("it needs J^T, and autodiff cannot be trusted here")
@@ -40,16 +42,18 @@ def measure_growth(site: Site) -> None:
             v = torch.lerp(v, product(v), alpha)
         return v
 
-    k = 1
+    k, v, norms = 1, power(jacobian.jvp, power(jacobian.vjp, site.noise(), 1), 1), []
     while growing.any() and k <= _LONGEST:
-        v = site.noise()
-        for product in (jacobian.vjp, jacobian.jvp, jacobian.vjp, jacobian.jvp, jacobian.vjp):
-            v = power(product, v, k)
-        norm = samples.norms(v).cpu()
-        higher = growing & (norm > peak)
-        peak, step = torch.where(higher, norm, peak), torch.where(higher, k, step)
+        # The last direction is a good start for the next k, and fresh noise covers a new hump.
+        v = power(jacobian.vjp, v, 0) + power(jacobian.vjp, site.noise(), 0)
+        v = power(jacobian.jvp, power(jacobian.vjp, v, k), k)
+        norms.append(samples.norms(power(jacobian.vjp, v, k)).cpu())
+        higher = growing & (norms[-1] > peak)
+        peak, step = torch.where(higher, norms[-1], peak), torch.where(higher, k, step)
         # The estimate is from below, and rough where many singular values are alike.
-        growing &= norm > (1 if k > 1 else 0.9)
+        growing &= norms[-1] > (1 if k > 1 else 0.9)
+        if len(norms) >= _FALLS + 1:
+            growing &= (torch.stack(norms[-_FALLS - 1 :]).diff(dim=0) > 0).any(0)
         k *= 2
     site.point.growth = Growth(
         samples=site.indices,

@@ -164,13 +164,7 @@ def _unsettled(site: Site, before: Snapshot, changed: set[tuple[str, str]]) -> s
 def _settles(first: Tensor, second: Tensor, penultimate: Tensor, last: Tensor) -> bool:
     if not first.is_floating_point() or first.shape != last.shape:
         return False
-    early, late = (second - first).norm().item(), (last - penultimate).norm().item()
-    size = last.norm().item()
+    early, late, size = (float(x.norm()) for x in (second - first, last - penultimate, last))
     # A power iteration can speed up again as it turns to another direction, but keeps its length.
-    bounded = abs(size - first.norm().item()) < 0.05 * size and abs(late - early) > 1e-3 * early
-    return (
-        late <= 1e-5 * size < early
-        or late < early / 2
-        or late <= 1e-6 * size
-        or (bounded and late < 0.1 * size)
-    )
+    bounded = abs(size - float(first.norm())) < 0.05 * size and abs(late - early) > 1e-3 * early
+    return late <= 1e-6 * size or late < early / 2 or (bounded and late < 0.1 * size)

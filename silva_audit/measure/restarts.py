@@ -28,7 +28,7 @@ def measure_restarts(site: Site) -> None:
     points, cosines = [known], []
     count = torch.ones(samples.count, dtype=torch.int64, device=known.device)
     for start in starts:
-        z = site.solve(config, start).z
+        z = site.attempt(config, start).z
         scale = torch.maximum(site.scale, samples.norms(z))
         error = samples.norms(site.f(z) - z)
         vanished = (samples.norms(known) == 0) & (samples.norms(z) < 1e-3 * samples.norms(start))

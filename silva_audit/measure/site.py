@@ -10,7 +10,7 @@ from torch import Tensor
 
 from silva_networks.jacobian import Jacobian, typical_entry
 from silva_networks.samples import Leading, Samples
-from silva_networks.solvers import SolverConfig, SolverResult, solve
+from silva_networks.solvers import SolverConfig, SolverResult, Status, solve
 from silva_networks.solvers.stopping import Yardstick, rounding_floor
 
 from ..capture.equilibrium import Equilibrium, Layout, Map
@@ -20,6 +20,7 @@ from ..subject import Subject
 
 BUDGET = 1000
 """The most iterations that the audit gives a solve of its own."""
+_PROBATION = 100
 
 
 class Unmeasurable(Exception):
@@ -75,8 +76,9 @@ class Site:
 
     @cached_property
     def jacobian(self) -> Jacobian:
-        route = "auto" if self.trusts_autodiff else "differences"
-        return Jacobian(self.f, self.z, route, self.samples)
+        return Jacobian(
+            self.f, self.z, "auto" if self.trusts_autodiff else "differences", self.samples
+        )
 
     @cached_property
     def generator(self) -> torch.Generator:
@@ -108,6 +110,15 @@ class Site:
     def solve(self, config: SolverConfig, z0: Tensor, f: Map | None = None) -> SolverResult:
         return solve(f or self.f, z0, config, self.samples)
 
+    def attempt(self, config: SolverConfig, z0: Tensor, f: Map | None = None) -> SolverResult:
+        """A solve that gets its whole budget only if its first iterations make headway."""
+        trial = self.solve(replace(config, max_iter=_PROBATION, track_residuals=True), z0, f)
+        if trial.status is not Status.MAX_ITER:
+            return trial
+        early, late = trial.residuals[: _PROBATION // 2], trial.residuals[_PROBATION // 2 :]
+        headway = min(late) < 0.7 * min(early[_PROBATION // 10 :])
+        return self.solve(config, z0, f) if headway else trial
+
     def residuals(self, z: Tensor, f: Map | None = None) -> Tensor:
         """Each sample's relative residual at another state."""
         fz = (f or self.f)(z)
@@ -117,7 +128,7 @@ class Site:
     def _finished(self) -> Tensor | None:
         own = replace(self.own_config, max_iter=BUDGET // 2)
         others = [replace(own, solver="anderson", alpha=alpha, history=10) for alpha in (1.0, 0.3)]
-        attempts = (self.solve(config, self.z) for config in (own, *others))
+        attempts = (self.attempt(config, self.z) for config in (own, *others))
         return next((result.z for result in attempts if result.converged), None)
 
     @property

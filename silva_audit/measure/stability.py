@@ -66,7 +66,7 @@ def measure_radii(site: Site, limit: float) -> None:
 
 
 def measure_repulsion(site: Site) -> None:
-    """An iteration that circles an unstable fixed point can look stable at every state it visits."""
+    """An iteration that circles an unstable fixed point can look stable wherever it is."""
     jacobian = Jacobian(site.f, site.finished, site.jacobian.route, site.samples)
     found = search(site, [Gauge(site.found.solver.alpha)], jacobian)
     least = (found.value - found.error)[0].tolist()
@@ -86,7 +86,7 @@ def _outer_eigenvalues(
 
 
 def measure_norm(site: Site) -> None:
-    """Hutchinson's |J|_F^2 = E |J^T v|^2 over random signs v, with the standard error of its root."""
+    """Hutchinson's |J|_F^2 = E |J^T v|^2 over random signs v, and its root's standard error."""
     products = (site.jacobian.product(site.noise().sign()) for _ in range(_PROBES))
     squares = torch.stack([site.samples.norms(product) ** 2 for product in products]).cpu()
     squares[:, ~torch.tensor(site.point.finite)] = math.nan
@@ -97,8 +97,11 @@ def measure_norm(site: Site) -> None:
     site.point.methods.append("hutchinson")
 
 
-def measure_distance(site: Site) -> None:
-    """|(I - J)^-1 r| relative to the state: Newton's estimate of the way to the fixed point."""
+def measure_distance(site: Site, reach: float) -> None:
+    """|(I - J)^-1 r| relative to the state: Newton's estimate of the way to the fixed point.
+
+    It means little far from equilibrium, so samples with a residual above `reach` are left out.
+    """
     samples, device = site.samples, site.z.device
     residual = (site.fz - site.z).nan_to_num(0, 0, 0)
     radii = torch.tensor([math.nan if r is None else r for r in site.point.damped_radius])
@@ -106,8 +109,12 @@ def measure_distance(site: Site) -> None:
     margin = (1 - radii).abs().nan_to_num(1).min().item()
     rtol = max(min(1e-2, 0.05 * margin), 10 * site.jacobian.precision)
     distance = torch.full((samples.count,), math.nan, dtype=torch.float64)
-    finite = torch.tensor(site.point.finite).nonzero().flatten()
-    for group in sample_groups(samples.sizes, finite, lambda n: 20 * 4 * n, site.memory):
+    near = (
+        torch.tensor([r is not None and r <= reach for r in site.point.residual])
+        .nonzero()
+        .flatten()
+    )
+    for group in sample_groups(samples.sizes, near, lambda n: 20 * 4 * n, site.memory):
         layout = samples if len(group) == samples.count else samples.take(group.to(device))
         solved = resolvent(
             site.jacobian.jvp, residual, layout, rtol, _DISTANCE_PRODUCTS, site.memory
@@ -117,6 +124,6 @@ def measure_distance(site: Site) -> None:
         estimate = ratio(layout.norms(solved.x), site.scale[group.to(device)])
         distance[group] = estimate.masked_fill(~reached, math.nan).cpu()
     site.point.distance = distance.tolist()
-    site.point.methods.append("gmres")
-    if distance[finite].isnan().any():
+    site.point.methods += ["gmres"] * bool(len(near))
+    if distance[near].isnan().any():
         site.point.unmeasured["distance"] = "I - J is singular, or too nearly so for GMRES"

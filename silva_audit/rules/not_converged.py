@@ -24,7 +24,7 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
     if above:
         text = f"The residual is above {number(limit)} in {{samples}}, and reaches {{worst}}"
         steps = point.solver.iterations
-        if point.source == "discovered":
+        if point.source == "discovered" and point.solver.name == "picard":
             text += f". The loop ran {steps} steps and is not at equilibrium at that depth."
         else:
             text += f" after {steps} iterations." if steps else "."

@@ -12,7 +12,7 @@ RESIDUAL_FACTOR, RADIUS_RISE, ITERATION_FACTOR = 5, 0.02, 1.5
 def _worsened(
     new: Point, old: Point, same_target: bool
 ) -> Iterator[tuple[str, float, float, float]]:
-    """Each worst-sample figure: its name, its value, the baseline's, and the most that it may be."""
+    """Each worst-sample figure: its name, its value, the baseline's, and its limit."""
     now, then = known(new.residual), known(old.residual)
     if now and then:
         before = max(then.values())
@@ -70,9 +70,9 @@ RULE = Rule(
     summary="Clearly worse than the baseline",
     meaning="A point is clearly worse than in the `--baseline` report. Points are matched by name, "
     "and each report's worst sample is compared.",
-    formula=f"the residual is {RESIDUAL_FACTOR} times the baseline's (or the rounding floor's); the "
-    f"radius rose, beyond both error bars, by {RADIUS_RISE} or a quarter of its distance to 1; or "
-    f"the iterations to reach `max-residual` exceed {ITERATION_FACTOR} times the baseline's plus 2.",
+    formula=f"the residual is {RESIDUAL_FACTOR} times the baseline's (or the rounding floor's); "
+    f"the radius rose, beyond both error bars, by {RADIUS_RISE} or a quarter of its gap to 1; or "
+    f"the steps to `max-residual` exceed {ITERATION_FACTOR} times the baseline's plus 2.",
     causes=("Further training, other solver settings, or other data.",),
     cures=("Undo the change, or accept it by replacing the baseline.",),
     judge_model=judge,

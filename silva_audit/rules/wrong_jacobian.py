@@ -17,7 +17,7 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
         "Autodiff disagrees with finite differences by up to {worst} (relative) in {samples}, so "
         "gradients through this point are wrong. Stability was measured by finite differences."
     )
-    remedy = "Remove detach, no_grad, .data or .item() from the state's path, or fix the custom backward."
+    remedy = "Take detach, no_grad or .item() off the state's path, or fix the custom backward."
     return [blame("fail", wrong, len(mismatch), text, where=check.where, remedy=remedy)]
 
 

@@ -35,7 +35,7 @@ def rows_of(checkpoint: str, outcome: Report | str, page: str | None) -> list[Ro
     if isinstance(outcome, str):
         return [Row(checkpoint, "", "error", "error", message=outcome)]
     rows = []
-    for point in outcome.points or [None]:
+    for point in outcome.points or (None,):
         name = point.name if point else ""
         findings = [found for found in outcome.findings if found.point in (name, None)]
         faults = [

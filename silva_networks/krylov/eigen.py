@@ -171,7 +171,7 @@ class _Ritz:
         return moved
 
     def _log_polynomial(self, rows: Tensor, points: Tensor) -> Tensor:
-        roots = self.roots[rows][:, None]
+        roots: Tensor = self.roots[rows][:, None]
         across, up = points.real[..., None] - roots.real, points.imag[..., None] - roots.imag
         return across.square_().addcmul_(up, up).log_().sum(2) / 2
 
@@ -180,7 +180,7 @@ class _Ritz:
         values = self.values[rows]
         heights = self._log_polynomial(rows, gauge.nearest(values, level[:, None]))
         heights.masked_fill_(values.imag < 0, math.inf)
-        return values.gather(1, heights.topk(min(_DIRECTIONS, values.shape[1]), largest=False)[1])
+        return values.gather(1, heights.argsort(1)[:, :_DIRECTIONS])
 
     def _excluded(
         self, gauge: Gauge, rows: Tensor, directions: Tensor, level: Tensor, risk: float
@@ -213,7 +213,7 @@ class _Ritz:
             depth = torch.where(needed[:, None], torch.minimum(depth, own), depth)
         order = depth.argsort(dim=1, stable=True)
         sign = values.imag.sign().gather(1, order)
-        # A cut through a conjugate pair leaves an odd number of real values: take one more of those.
+        # A cut through a conjugate pair leaves an odd number of real values: take one more.
         cut = (sign[:, :kept].sum(1) != 0).nonzero().flatten()
         spare = kept + (sign[cut, kept:] == 0).int().argmax(1)
         order[cut, kept - 1], order[cut, spare] = order[cut, spare], order[cut, kept - 1]

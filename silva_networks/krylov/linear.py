@@ -145,5 +145,5 @@ def _least_squares(arnoldi: Arnoldi, shifted: bool) -> Tensor:
     matrix = identity - matrix if shifted else matrix
     # Columns past a closed space are empty; they get weight zero.
     q, r = torch.linalg.qr(torch.where(matrix.any(1, keepdim=True), matrix, identity))
-    y = torch.linalg.solve_triangular(r, q[:, :1].mT, upper=True)
+    y: Tensor = torch.linalg.solve_triangular(r, q[:, :1].mT, upper=True)
     return (y.mT @ arnoldi.basis[:, : arnoldi.size]).squeeze(1)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..jacobian import pullback
 from ..krylov import resolvent
 from ..samples import Leading, Samples
 from .config import SolverConfig
@@ -51,7 +52,7 @@ def attach_adjoint(f: Map, result: SolverResult, config: SolverConfig, samples: 
             return _shine(vjp, g, inverse, config.shine_refine_steps)
         return _solve_adjoint(vjp, g, config, samples, info)
 
-    attached: Tensor = _Adjoint.apply(fz, [leaf], adjoint)
+    attached: Tensor = _Adjoint.apply(fz, [leaf], adjoint)  # type: ignore[no-untyped-call]
     return attached
 
 
@@ -72,13 +73,7 @@ class _Adjoint(torch.autograd.Function):
                 "use solver='picard' with backward_mode='unrolled', a cold start and a tight tol"
             )
         (fz,) = ctx.saved_tensors
-
-        def vjp(u: Tensor) -> Tensor:
-            return torch.autograd.grad(fz, ctx.leaf, u, retain_graph=True, materialize_grads=True)[
-                0
-            ]
-
-        return ctx.adjoint(vjp, g), None, None
+        return ctx.adjoint(pullback(fz, ctx.leaf), g), None, None
 
 
 def _solve_adjoint(

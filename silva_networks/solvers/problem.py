@@ -65,7 +65,7 @@ class Problem:
         return result
 
     def _too_short_to_unroll(self, result: SolverResult) -> bool:
-        """An unrolled gradient converges only as far as the residual fell; a warm start cuts that."""
+        """An unrolled gradient converges only as far as the residual fell from the start."""
         first = result.info["first_residual"]
         return result.converged and (result.residual >= _WARM * first or result.iterations <= 3)
 

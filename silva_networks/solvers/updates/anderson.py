@@ -16,6 +16,8 @@ class Anderson(Update):
     """
 
     _steps = 0
+    _r: Tensor
+    _g: Tensor
 
     def step(self, z: Tensor, fz: Tensor, residual: Tensor) -> Tensor:
         config, split = self.config, self.samples.split

@@ -1,0 +1,27 @@
+import pytest
+
+from benchmarks.calibration import audited, tripped
+from benchmarks.zoo.faulty import faulty
+from benchmarks.zoo.healthy import healthy
+from silva_audit.rules import RULES
+
+
+@pytest.mark.parametrize("specimen", faulty(), ids=lambda specimen: specimen.name)
+def test_a_planted_fault_trips_its_rule(specimen):
+    severity = RULES[specimen.rule].severity
+    report = audited(specimen)
+    assert specimen.rule in tripped(report, severity), str(report)
+    assert severity == "warn" or report.verdict == "fail"
+
+
+@pytest.mark.parametrize("specimen", healthy(), ids=lambda specimen: specimen.name)
+def test_a_healthy_look_alike_passes_without_a_warning(specimen):
+    report = audited(specimen)
+    assert report.verdict == "pass", str(report)
+    assert not tripped(report, "warn"), str(report)
+    assert not any(point.unmeasured for point in report.points)
+
+
+def test_every_rule_about_a_point_has_faults_planted():
+    planted = {specimen.rule for specimen in faulty()}
+    assert planted == {name for name, rule in RULES.items() if rule.judge_point}

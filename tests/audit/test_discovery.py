@@ -1,0 +1,234 @@
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from benchmarks.zoo import handwritten as zoo
+from benchmarks.zoo.parts import AMPLE, Cell, cortex, linear, with_eigenvalues
+from silva_audit import audit, mark
+from tests import oracle
+
+
+def statuses(report, rule):
+    return [finding.status for finding in report.findings if finding.rule == rule]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("style", zoo.SOLVING, ids=lambda style: style.__name__)
+def test_radii_of_handwritten_models_match_the_dense_oracle(style):
+    model = style().eval()
+    inputs = model.inputs()
+    report = audit(model, inputs)
+
+    args = inputs if isinstance(inputs, tuple) else (inputs,)
+    f, z0 = model.double().transition(*(a.double() if a.is_floating_point() else a for a in args))
+    z = oracle.settle(f, z0, model.alpha)
+    (point,) = report.points
+    assert report.verdict == "pass", str(report)
+    assert point.source == "discovered"
+    assert point.solver.alpha == pytest.approx(model.alpha)
+    axis = getattr(model, "axis", 0)
+    assert point.radius == pytest.approx(oracle.radii(f, z, 1.0, axis), abs=2e-3)
+    assert point.damped_radius == pytest.approx(oracle.radii(f, z, model.alpha, axis), abs=2e-3)
+    assert statuses(report, "coupled-samples") == ["pass"]
+    assert statuses(report, "output-drift") == ["pass"]
+    assert point.drift.change[0] > 1e-3
+    assert sys.getprofile() is None
+
+
+@pytest.mark.parametrize("style", zoo.NOT_SOLVING, ids=lambda style: style.__name__)
+def test_look_alikes_are_inconclusive(style):
+    model = style()
+    assert audit(model, model.inputs()).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("style", "solver"),
+    [
+        (zoo.AndersonWithHook, "anderson"),
+        (zoo.BroydenOnMethod, "broyden"),
+        (zoo.InlineMethod, "picard"),
+    ],
+)
+def test_the_solver_is_named(style, solver):
+    model = style()
+    point = audit(model, model.inputs()).points[0]
+    assert point.solver.name == solver
+    assert "handwritten.py:" in point.found
+
+
+def test_a_backward_hook_counts_as_the_training_gradient():
+    gradients = []
+    for style in (zoo.AndersonWithHook, zoo.BroydenOnMethod):
+        model = style()
+        model.cell.body = with_eigenvalues(zoo.WIDTH, 0.9, 0.9, 0.9)
+        gradients.append(audit(model, 0.01 * model.inputs()).points[0].gradient)
+    hooked, one_step = gradients
+    assert (hooked.cosine, hooked.size_ratio) == pytest.approx((1, 1), abs=1e-2)
+    assert one_step.size_ratio < 0.5
+
+
+def test_an_uncaptured_loop_names_its_line_and_the_mark():
+    model = zoo.SpreadOverStatements()
+    (finding,) = [f for f in audit(model, model.inputs()).findings if f.rule == "no-equilibrium"]
+    assert "handwritten.py:" in finding.message
+    assert "mark(f, z0, z" in finding.remedy
+
+
+@pytest.mark.parametrize(
+    ("beside", "verdict"),
+    [
+        (zoo.SpreadOverStatements, "inconclusive"),
+        (zoo.BareOperations, "inconclusive"),
+        (zoo.FeedForward, "pass"),
+        (zoo.Recurrent, "pass"),
+        (zoo.SharedEncoder, "pass"),
+    ],
+)
+def test_a_good_point_does_not_vouch_for_a_loop_beside_it(beside, verdict):
+    model = nn.Sequential(beside(), cortex(Cell(linear(zoo.WIDTH), torch.tanh), AMPLE))
+    assert audit(model, model[0].inputs()).verdict == verdict
+
+
+class Marked(zoo.Base):
+    def __init__(self, steps=60, **options):
+        super().__init__()
+        self.steps, self.options = steps, options
+
+    def forward(self, x):
+        z = z0 = torch.zeros_like(x)
+        for _ in range(self.steps):
+            z = (z + torch.tanh(self.cell.body(z) + x)) / 2
+        mark(lambda z: torch.tanh(self.cell.body(z) + x), z0, z, **self.options)
+        return self.head(z)
+
+
+def test_a_mark_makes_any_loop_auditable():
+    model, x = Marked(alpha=0.5, name="loop"), torch.randn(4, zoo.WIDTH)
+    report = audit(model, x)
+    f, z0 = model.double().transition(x.double())
+    assert (report.verdict, report.points[0].name) == ("pass", "loop")
+    expected = oracle.radii(f, oracle.settle(f, z0), 0.5)
+    assert report.points[0].damped_radius == pytest.approx(expected, abs=2e-3)
+    assert set(statuses(report, "gradient-mismatch")) == {"pass"}
+
+
+def test_a_marked_loop_that_stops_early_fails_and_drifts():
+    report = audit(Marked(steps=3, alpha=0.5), torch.randn(4, zoo.WIDTH))
+    assert statuses(report, "not-converged") == ["fail"]
+    assert statuses(report, "output-drift") == ["warn"]
+
+
+def test_a_mark_calls_nothing_outside_an_audit():
+    z = torch.ones(2)
+    assert mark(pytest.fail, None, z) is z
+
+
+def test_a_loop_that_is_marked_and_discovered_is_one_point():
+    class Both(zoo.Base):
+        def forward(self, x):
+            f, z0 = self.transition(x)
+            return mark(f, z0, zoo.picard(f, z0, 0.5))
+
+    (point,) = audit(Both(), torch.randn(4, zoo.WIDTH)).points
+    assert (point.source, point.solver.alpha) == ("marked", 0.5)
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_one_cell_solved_twice_is_two_points(inline):
+    class Twice(zoo.Base):
+        def forward(self, x):
+            for _ in range(2):
+                if inline:
+                    z = torch.zeros_like(x)
+                    for _ in range(40):
+                        z = self.cell(z, x)
+                    x = z
+                else:
+                    x = zoo.picard(*self.transition(x))
+            return x
+
+    model, x = Twice(), torch.randn(4, zoo.WIDTH)
+    report = audit(model, x)
+    assert [point.name for point in report.points] == ["cell", "cell#2"]
+    x = x.double()
+    for point in report.points:
+        f, z0 = model.double().transition(x)
+        x = oracle.settle(f, z0)
+        assert point.radius == pytest.approx(oracle.radii(f, x), abs=2e-3)
+        assert point.drift.own_change < 1e-4
+
+
+def test_an_input_kept_on_the_module_is_that_of_each_solve():
+    class Keeping(zoo.Base):
+        def step(self, z):
+            return torch.tanh(self.cell.body(z) + self.x)
+
+        def forward(self, x):
+            for _ in range(2):
+                self.x = x
+                x = zoo.picard(self.step, torch.zeros_like(x))
+            return x
+
+    model = Keeping()
+    report = audit(model, torch.randn(4, zoo.WIDTH))
+    assert (report.verdict, len(report.points)) == ("pass", 2)
+    assert not hasattr(model, "x")
+
+
+def test_a_fixed_depth_gets_its_profile_and_is_not_at_equilibrium():
+    class Tied(zoo.Base):
+        def forward(self, x):
+            for _ in range(3):
+                x = self.cell.body[0](x)
+            return x
+
+    model, x = Tied(), torch.randn(3, zoo.WIDTH)
+    model.cell.body[0] = nn.Sequential(linear(zoo.WIDTH, 0.9), nn.Sigmoid())
+    report = audit(model, x)
+    (finding,) = [f for f in report.findings if f.rule == "not-converged"]
+    assert "3 steps and is not at equilibrium" in finding.message
+    curve, z = report.points[0].curves[0], x
+    for residual in curve.residual:
+        z, before = model.cell.body[0](z), z
+        true = (z - before)[curve.sample].norm() / z[curve.sample].norm()
+        assert residual == pytest.approx(true.item(), rel=1e-2)
+    assert len(curve.residual) == 4
+
+
+def test_dropout_between_the_calls_does_not_pass():
+    class Between(zoo.Base):
+        def forward(self, x):
+            z = torch.zeros_like(x)
+            for _ in range(40):
+                z = nn.functional.dropout(self.cell(z, x), 0.2, self.training)
+            return z
+
+    assert audit(Between(), torch.randn(4, zoo.WIDTH)).verdict != "pass"
+
+
+def test_a_solver_that_returns_a_stale_iterate_fails():
+    def careless(f, z):
+        iterates = [z]
+        for _ in range(40):
+            iterates.append(f(iterates[-1]))
+        return iterates[2]
+
+    class Stale(zoo.Base):
+        def forward(self, x):
+            return careless(*self.transition(x))
+
+    assert statuses(audit(Stale(), torch.randn(4, zoo.WIDTH)), "not-converged") == ["fail"]
+
+
+def test_a_loop_that_drops_finished_samples_does_not_pass_on_a_fragment():
+    class Retiring(zoo.Base):
+        def forward(self, x):
+            z, active = torch.zeros_like(x), torch.arange(len(x))
+            for step in range(40):
+                z[active] = self.cell(z[active], x[active])
+                active = active[1:] if step == 1 else active
+            return z
+
+    assert audit(Retiring(), torch.randn(4, zoo.WIDTH)).verdict == "inconclusive"
