@@ -13,8 +13,8 @@ from .words import SIGNATURE, clean
 _MOST_CHARACTERS = 1_000_000
 _VENUES = ("journal", "booktitle", "school", "institution", "publisher", "howpublished")
 _LINKS = ("doi", "url")
-_FIELDS = ("title", *_VENUES, "series", "volume", "number", "pages", "edition", "chapter")
-_FIELDS += ("address", "organization", "isbn", "month", "year", "note", *_LINKS)
+_DETAILS = ("series", "volume", "number", "pages", "edition", "chapter", "address", "organization")
+_FIELDS = ("title", *_VENUES, *_DETAILS, "isbn", "month", "year", "note", *_LINKS)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..report import Finding
-from .words import count, listed, sentence
+from .words import count, sentence
 
 Outcome = Literal["fail", "inconclusive", "warn", "waived", "pass", "skipped"]
 WORST_FIRST: tuple[Outcome, ...] = ("fail", "inconclusive", "warn", "waived", "pass", "skipped")
@@ -39,6 +39,8 @@ class Check:
     def place(self) -> str:
         """The point and the module to blame; empty for the whole model."""
         point, where = self.finding.point, self.finding.where
+        if where and where.startswith(f"{point}."):
+            return f"in {where}"
         module = f"in {where}" if where and where != point else ""
         return " ".join(filter(None, (point and f"at {point}", module)))
 
@@ -48,13 +50,12 @@ class Check:
 
     @property
     def scope(self) -> str:
-        """How many samples the check saw, and which tripped it."""
+        """How many samples the check saw, and how many tripped it."""
         finding = self.finding
         if finding.checked is None or self.outcome == "skipped":
             return ""
         tripped = f", {finding.affected:,} affected" if finding.affected else ""
-        worst = f"; worst first: {listed(finding.samples[:5])}" if finding.samples else ""
-        return f"{count(finding.checked, 'sample')} checked{tripped}{worst}"
+        return f"{count(finding.checked, 'sample')} checked{tripped}"
 
     @property
     def text(self) -> str:

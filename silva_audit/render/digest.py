@@ -137,7 +137,7 @@ class Digest:
         unit = {"row": "one row", "graph": "one graph", "state": "the whole state"}
         mode = f" ({solver.stop_mode})" if solver.stop_mode else ""
         rows = {
-            "Kind": self.source + (f": {point.found}" if point.found else ""),
+            "Kind": point.found or self.source,
             "State": f"{self.state}, {point.dtype}",
             "Samples": f"{self.samples:,}; a sample is {unit[point.sample_unit]}",
             "Solver": solver.name,

@@ -61,8 +61,8 @@ def _measured(digest: Digest) -> Iterator[Fact]:
         value = _most(known) if any(known) or not known else "none beyond rounding"
         yield Fact("Autodiff's error against finite differences", value, f"{len(known):,}")
     if coupling := point.coupling:
-        design = " (by design)" if coupling.by_design else ""
-        yield Fact("Pull of other rows on a row", number(coupling.size) + design)
+        value = "they interact by design" if coupling.by_design else number(coupling.size)
+        yield Fact("Coupling between rows", value)
     if jumps := point.jumps:
         value = f"{_most(jumps.size)}, within {number(jumps.reach)} of the state"
         yield Fact("Largest jump of f", value, f"{len(jumps.samples):,}")
@@ -75,7 +75,7 @@ def _measured(digest: Digest) -> Iterator[Fact]:
         flips = f"; {drift.own_flips:,} of {count(drift.predictions, 'prediction')} change"
         value = number(drift.own_change) + (flips if drift.predictions else "")
         yield Fact("Change of outputs when solved to the end", value, f"{len(drift.samples):,}")
-    if gradient := point.gradient:
+    if (gradient := point.gradient) and "gradient" not in point.unmeasured:
         value = f"cosine {number(gradient.cosine)}, size ratio {number(gradient.size_ratio)}"
         if gradient.backward_converged is False:
             value += "; the backward solve did not converge"

@@ -29,6 +29,10 @@ def plotly_js() -> str:
 def figure(chart: Chart) -> Json:
     """The `data` and the axes of a figure; `plots.js` adds what all figures share."""
     x, y = _axis(chart.x, chart.log_x), _axis(chart.y, chart.log_y)
+    heights = np.concatenate([np.asarray(series.y, dtype=float) for series in chart.series])
+    # Over a few decades plotly.js would also label the multiples between them.
+    if chart.log_y and (heights > 0).any() and 1.5 < np.ptp(np.log10(heights[heights > 0])) < 6:
+        y["dtick"] = 1
     if chart.window:
         x |= {"range": _numbers(chart.window[0]), "zeroline": True}
         y |= {"range": _numbers(chart.window[1]), "zeroline": True, "scaleanchor": "x"}
@@ -40,7 +44,11 @@ def figure(chart: Chart) -> Json:
 
 def _axis(title: str, log: bool) -> Json:
     axis = {"title": {"text": _text(title), "standoff": 6}, "automargin": True, "zeroline": False}
-    return axis | {"type": "log" if log else "linear", "exponentformat": "power"}
+    return axis | {
+        "type": "log" if log else "linear",
+        "exponentformat": "power",
+        "minorloglabels": "complete",
+    }
 
 
 def _trace(series: Series) -> Json:
@@ -54,7 +62,9 @@ def _trace(series: Series) -> Json:
         "mode": "+".join(modes),
         "opacity": style.opacity,
         "line": {"color": style.colour, "width": style.width, "dash": style.line or "solid"},
-        "hoverinfo": "x+y+name" if style.marker or style.line == "solid" else "skip",
+        "hoverinfo": "x+y+name"
+        if style.marker or style.line == "solid" or series.labels
+        else "skip",
     }
     if style.marker:
         size = {"circle": 5, "x": 7, "diamond": 11}[style.marker]

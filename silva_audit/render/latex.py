@@ -34,6 +34,7 @@ _MARKS = {
 def latex(report: Report) -> str:
     """A section to `\\input`. It needs the packages booktabs and pgfplots."""
     outline = Outline(report)
+    methods = listed(_METHODS.get(name, name) for p in report.points for name in p.methods)
     jinja = environment(
         escape,
         r"\texttt{%s}",
@@ -50,7 +51,7 @@ def latex(report: Report) -> str:
         plots={digest: charts(digest) for digest in outline.plotted},
         axis=_axis,
         keys={key: Markup(entry.key) for key, entry in cited(report).items()},
-        methods=listed(_METHODS.get(name, name) for p in report.points for name in p.methods),
+        methods=" and ".join(methods.rsplit(", ", 1)),
         result=_result,
     )
 

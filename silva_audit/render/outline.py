@@ -51,6 +51,14 @@ class Outline:
     def having(self, *outcomes: Outcome) -> list[Check]:
         return [check for check in self.checks if check.outcome in outcomes]
 
+    def remedy(self, check: Check) -> str:
+        """The check's remedy, for a format that prints the advised settings once, on their own."""
+        remedy = check.finding.remedy
+        for digest in self.points:
+            if digest.name == check.finding.point and digest.advice and digest.advice.config:
+                return remedy.replace(digest.advice.config, "the advised setting")
+        return remedy
+
     @property
     def worst_points(self) -> list[Digest]:
         return sorted(self.points, key=lambda digest: WORST_FIRST.index(digest.outcome))
@@ -68,7 +76,7 @@ class Outline:
             if _FIXED_POINT_RULES & set(failed):
                 return "Not every sample reached a stable fixed point."
             strict = "Warnings count as failures in this strict audit."
-            return f"The model fails {listed(failed, 3)}." if failed else strict
+            return f"Checks failed: {listed(failed, 3)}." if failed else strict
         if not self.points:
             return "No equilibrium was found in this model."
         if self.verdict == "inconclusive":
@@ -84,7 +92,10 @@ class Outline:
         """What was audited."""
         inputs = "synthetic inputs" if self.data.synthetic else self.data.name
         points = count(len(self.points), "equilibrium point")
-        return f"{points} on {count(self.data.samples, 'sample')} ({inputs})"
+        unit = "sample"
+        if self.points and all(d.point.sample_unit != "row" for d in self.points):
+            unit = "graph" if self.points[0].point.sample_unit == "graph" else "whole state"
+        return f"{points} on {count(self.data.samples, unit)} ({inputs})"
 
     @property
     def tally(self) -> str:

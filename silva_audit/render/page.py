@@ -67,7 +67,8 @@ def _table(digest: Digest) -> tuple[list[str], dict[int, list[Cell]]]:
         value, limit = float(digest.column(field)[sample]), limits.get(field)
         if field == "residual" and sample in digest.non_finite:
             return Cell("not finite", value, True)
-        return Cell(digest.cell(field, sample, limit), value, limit is not None and value > limit)
+        text = digest.cell(field, sample, limit or 1.0)
+        return Cell(text, value, limit is not None and value > limit)
 
     rows = {sample: [cell(field, sample) for field in fields] for sample in digest.worst_samples}
     return [_COLUMNS[field] for field in fields], rows

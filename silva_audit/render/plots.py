@@ -48,9 +48,10 @@ def residual_curves(digest: Digest) -> Chart | None:
     series.append(_curve(f"worst (sample {worst.sample})", _WORST, worst.residual, worst.sample))
     longest = max(len(curve.residual) for curve in (worst, *others))
     reading = (
-        "Each curve is one sample's |f(z) - z| / |f(z)|; it should end below the dashed limit. "
-        f"Shown: {len(others) + 1} of {count(digest.samples, 'sample')}, the worst among them."
+        "Each curve is one sample's |f(z) - z| / |f(z)|; it should end below the dashed limit."
     )
+    if (shown := len(others) + 1) < digest.samples:
+        reading += f" Shown: {shown} of {digest.samples:,} samples, the worst among them."
     series.append(_limit(digest.max_residual, longest))
     chart = Chart(
         "Residual along the solve", reading, "evaluation of f", _RESIDUAL, series, log_y=True
@@ -134,13 +135,15 @@ def advice(digest: Digest) -> Chart | None:
     advised, curves = digest.advice, digest.point.curves
     if not advised or not advised.curve or not curves:
         return None
-    after = f"after: {advised.solver}, alpha {number(advised.alpha)}"
+    after = f"{advised.solver}, alpha {number(advised.alpha)}"
     series = [
-        _curve(f"before: {digest.solver}", Style(ORANGE, "dot", width=2.5), curves[0].residual),
-        _curve(after, Style(GREEN, width=2.5), advised.curve),
+        _curve("before", Style(ORANGE, "dot", width=2.5), curves[0].residual),
+        _curve("after", Style(GREEN, width=2.5), advised.curve),
         _limit(digest.max_residual, max(len(advised.curve), len(curves[0].residual))),
     ]
-    reading = "The worst sample under the model's own settings, and under the advised ones."
+    reading = (
+        f"The worst sample under the model's settings ({digest.solver}) and the advised ({after})."
+    )
     chart = Chart(
         "Before and after the advice", reading, "evaluation of f", _RESIDUAL, series, log_y=True
     )
@@ -167,10 +170,12 @@ def drift(digest: Digest) -> Chart | None:
         "How far the model's outputs are from those of a finished solve when this point stops "
         f"early, on {count(len(moved.samples), 'sample')}. Lower is better."
     )
-    chart = Chart(
-        "Output drift", reading, "iterations", "relative change", series, log_x=True, log_y=True
-    )
-    return lift_zeros(chart)
+    chart = Chart("Output drift", reading, "iterations", "relative change", series, log_x=True)
+    chart.ticks = {float(step): f"{step:.0f}" for step in steps[:: -(-len(steps) // 8)]}
+    # Within one decade a logarithmic axis has no round number to show.
+    known = change[~np.isnan(change)]
+    chart.log_y = bool(len(known) and known.max() > 10 * known.min())
+    return lift_zeros(chart) if chart.log_y else chart
 
 
 def _curve(
@@ -190,7 +195,7 @@ def _limit(value: float, last: int) -> Series:
 def _ranking(digest: Digest, field: str, limit: float) -> list[Series]:
     """A field in falling order: the worst few, those in the table, and a spread of the rest."""
     ranked = digest.ranked(field)
-    if not len(ranked):
+    if not len(ranked) or digest.samples == 1:
         return []
     spread = np.linspace(0, len(ranked) - 1, _DOTS).astype(int)
     tabled = np.flatnonzero(np.isin(ranked, digest.worst_samples))

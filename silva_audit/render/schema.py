@@ -1,16 +1,15 @@
 """The report as JSON, and its JSON Schema."""
 
 import json
-import re
+
+from pydantic_core import to_json
 
 from ..report import Report
-
-_BREAK_IN_NUMBERS = re.compile(r"\n +(?=[-\dntf])")
 
 
 def report_json(report: Report) -> str:
     """Strict JSON, indented, with the numbers of a list on one line so that diffs stay short."""
-    return _BREAK_IN_NUMBERS.sub("", report.model_dump_json(indent=1)) + "\n"
+    return _indented(report.to_dict(), "\n") + "\n"
 
 
 def json_schema() -> str:
@@ -19,3 +18,16 @@ def json_schema() -> str:
     schema["required"].insert(0, "schema")
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return json.dumps(dialect | schema, indent=2) + "\n"
+
+
+def _indented(value: object, newline: str) -> str:
+    deeper = newline + " "
+    if isinstance(value, dict) and value:
+        rows = (f"{json.dumps(key)}: {_indented(item, deeper)}" for key, item in value.items())
+        return "{" + deeper + f",{deeper}".join(rows) + newline + "}"
+    if isinstance(value, list) and value and isinstance(value[0], dict | str):
+        return "[" + deeper + f",{deeper}".join(_indented(v, deeper) for v in value) + newline + "]"
+    # pydantic is the faster on numbers, but refuses a file name that is not UTF-8.
+    if isinstance(value, str):
+        return json.dumps(value)
+    return to_json(value, inf_nan_mode="null").decode()

@@ -145,10 +145,9 @@ def _problems(outline: Outline, screen: _Screen, room: int) -> list[Text]:
         also = f" (and {len(others)} more like it)" if others else ""
         block = [screen.blank, *screen.wrap(check.title + also, 1, check.outcome)]
         space = max((room - len(lines) - 4) // 2, 1) if k == 0 else 4
+        remedy = outline.remedy(check)
         block += screen.wrap(check.finding.message, space, indent=2)
-        block += screen.wrap(
-            check.finding.remedy and f"Fix: {check.finding.remedy}", space + 1, indent=2
-        )
+        block += screen.wrap(remedy and f"Fix: {remedy}", space + 1, indent=2)
         if k and len(lines) + len(block) + (2 if k < len(by_rule) - 1 else 0) > room:
             rest = f"Also, in the report: {listed(list(by_rule)[k:], 3)}"
             return [*lines, *[screen.blank] * (room - len(lines) > 1), *screen.wrap(rest, 1)]
@@ -183,7 +182,7 @@ def _waivers(outline: Outline, screen: _Screen) -> list[Text]:
 
 
 def _advice(digest: Digest) -> str:
-    return f"Verified on every sample, for {digest.name}:"
+    return f"Advised setting at {digest.name}, verified on every sample:"
 
 
 def _safe(text: str) -> str:

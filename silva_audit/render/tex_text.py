@@ -4,7 +4,7 @@ import re
 import unicodedata
 from functools import cache
 
-_ASCII = {
+_SPECIAL = {
     **{char: "\\" + char for char in "#$%&_"},
     # After \\ or \item these would start an argument.
     **{char: "{" + char + "}" for char in "[]*"},
@@ -17,7 +17,9 @@ _ASCII = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
-    '"': r"{\fontencoding{T1}\selectfont\textquotedbl}",
+    '"': r"{\char34}",
+    # The text font's sign is a bitmap on some systems, which publishers refuse.
+    "±": r"\ensuremath{\pm}",
 }
 # Symbols that the LaTeX kernel has in every font encoding.
 _SYMBOL = re.compile(
@@ -30,9 +32,10 @@ _SYMBOL = re.compile(
     re.VERBOSE,
 )
 _FORMATTING = re.compile(
-    r"emph|url|text(it|bf|tt|sc|rm|sf|backslash|brace(left|right)|ascii\w+|less|greater|bar)|k"
-    r"|math(rm|bf|cal|bb)"
+    r"emph|url|k|text(it|bf|tt|sc|rm|sf|backslash|ascii\w+)|math(rm|bf|cal|bb)"
 )
+# What `escape` writes and pylatexenc would drop, in a spelling that it keeps.
+_KEPT = {_SPECIAL[char]: char for char in '<>|"^'} | {_SPECIAL[char]: "\\" + char for char in "{}"}
 _COMMAND = re.compile(r"\\([a-zA-Z]+|.)")
 _LONG_WORD = re.compile(r"\S{20,}")
 
@@ -61,18 +64,25 @@ def plain(latex: str) -> str:
             return "\\" + found[0] if found[0] in "%&" else found[0]
         return r"\textbackslash{}" + name + (rf"\{{{found[3]}\}}" if found[2] else "{}")
 
+    for written, kept in _KEPT.items():
+        latex = latex.replace(written, kept)
     disarmed = re.sub(r"\\([a-zA-Z]+)(\{([^{}\\%&]*)\})?|\\.|[%&]", disarm, latex)
     return " ".join(LatexNodes2Text(math_mode="text").latex_to_text(disarmed).split())
 
 
 @cache
 def _glyph(char: str) -> str:
-    if char.isascii():
-        return _ASCII.get(char, char)
+    if char.isascii() or char in _SPECIAL:
+        return _SPECIAL.get(char, char)
     from pylatexenc.latexencode import unicode_to_latex
 
     latex: str = unicode_to_latex(char, unknown_char_warning=False)
     commands = _COMMAND.findall(latex)
     if latex.isascii() and commands and all(map(_SYMBOL.fullmatch, commands)):
-        return "{" + latex + "}"
+        # The library leaves these two bare, though they exist only in mathematics.
+        return (
+            rf"{{\ensuremath{latex}}}"
+            if commands[0] in ("Upsilon", "varepsilon")
+            else "{" + latex + "}"
+        )
     return f"{{[}}U+{ord(char):04X}{{]}}"

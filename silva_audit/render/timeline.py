@@ -123,8 +123,11 @@ class _Run:
             own = np.array(members)
             own = own[~np.isnan(values[own])]
             own = own[thin(values[own], max(_MARKS // len(self.points), 8))]
-            dash = ("solid", "dot")[k // len(_COLOURS) % 2]
-            style = Style(_COLOURS[k % len(_COLOURS)], dash, "circle" if len(own) <= 100 else None)
+            style = Style(
+                _COLOURS[k % len(_COLOURS)],
+                "dot" if k % 2 else "solid",
+                "circle" if len(own) <= 100 else None,
+            )
             series.append(self._series(name if k < 8 else "", style, own, values[own]))
         ends = [self.at.min(), self.at.max()]
         for limit in np.unique(limits[~np.isnan(limits)])[:4]:

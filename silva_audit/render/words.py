@@ -43,6 +43,12 @@ def estimate(value: float | None, error: float | None, limit: float | None = Non
     text = number(value, limit, digits=4)
     if value is None or error is None or not math.isfinite(value + error):
         return text
+    if (
+        "e" not in text
+        and len(padded := f"{value:#.4g}".rstrip(".")) > len(text)
+        and abs(value) < 1e3
+    ):
+        text = padded
     return f"{text} ± {number(error, digits=2)}"
 
 
