@@ -89,7 +89,7 @@ class Sketcher(Follower):
             self.by_frame[frame] = visit
 
     def operate(self, frame: Frame, python: types.FrameType) -> None:
-        """A loop of bare torch operations makes no call that we follow, so look at its variables."""
+        """A loop of bare torch operations makes no followed call, so look at its variables."""
         if frame.is_module_call:
             return
         self._passes[frame, python.f_lasti] += 1

@@ -46,6 +46,7 @@ def outermost(
     gauges: Sequence[Gauge],
     *,
     capacity: int,
+    stride: int,
     budget: int,
     precision: float,
     generator: torch.Generator,
@@ -53,7 +54,8 @@ def outermost(
     """Search each sample's spectrum with at most about `budget` products.
 
     `like` is (samples, width), and sample i uses its first `sizes[i]` columns. `capacity`, the
-    length of the basis, is even. Samples leave the search as they finish.
+    length of the basis, is even. The Ritz values are looked at every `stride` products, and
+    samples leave the search as they finish.
     """
     count, width = like.shape
     active = torch.arange(count)
@@ -75,20 +77,25 @@ def outermost(
     found = Outermost(nothing, nothing.clone(), unknown.to(torch.complex128), unknown)
     arnoldi = Arnoldi(random_rows(), capacity, random_rows)
     record = _Record(sizes.double().log() / 2, torch.zeros(count, 0, dtype=torch.complex128))
-    spent = 0
+    spent, below = 0, []
     while True:
-        below = [arnoldi.expand(on_active)[1] for _ in range(capacity - arnoldi.size)]
-        spent += len(below)
+        steps = min(stride, capacity - arnoldi.size)
+        below += [arnoldi.expand(on_active)[1] for _ in range(steps)]
+        spent += steps
         ritz = _Ritz(arnoldi.hessenberg, torch.cat(below, dim=1)[..., 0], record, precision)
         for g, gauge in enumerate(gauges):
             wanted = found.error[g, active].isnan()
             done, value, error = ritz.judge(gauge, wanted, final=spent >= budget)
             found.value[g, active[done]], found.error[g, active[done]] = value, error
-        found.ritz_values[active], found.residuals[active] = ritz.values, ritz.residuals
+        found.residuals[active] = math.nan
+        found.ritz_values[active, : arnoldi.size] = ritz.values
+        found.residuals[active, : arnoldi.size] = ritz.residuals
         wanted = found.error[:, active].isnan()
         if not wanted.any():
             return found
-        left = wanted.any(0).nonzero().flatten()
+        if arnoldi.size < capacity:
+            continue
+        below, left = [], wanted.any(0).nonzero().flatten()
         q, record = ritz.restart(gauges, wanted, left, kept=2 * round(capacity * 0.2))
         if len(left) < len(active):
             arnoldi.retain(left.to(like.device))
@@ -138,7 +145,7 @@ class _Ritz:
         directions = self._weakest(gauge, rows, value + target)
         done = (reach * residual <= target) | (residual <= noise)
         done &= self._excluded(gauge, rows, directions, value + target, _RISK)
-        limit = torch.full_like(value, gauge.limit)
+        limit = (2 * value.abs() + 1).clamp(max=gauge.limit)
         safe = self._excluded(gauge, rows, directions, limit, _RISK_AT_LIMIT)
         done = (done & (safe | (value + target >= limit))) | forced
         rows, value, directions = rows[done], value[done], directions[done]

@@ -19,6 +19,7 @@ DENSE_WIDTH = 160
 _RESCUE_WIDTH = 1024
 _BUDGET = 2000
 _LONGEST = 64
+_STRIDE = 13
 
 
 @dataclass
@@ -84,6 +85,7 @@ def extents(
             rows,
             gauges,
             capacity=_capacity(width, work, memory),
+            stride=_STRIDE if width > _RESCUE_WIDTH else _LONGEST,
             budget=max(400, width) if width <= _RESCUE_WIDTH else _BUDGET,
             precision=precision,
             generator=torch.Generator().manual_seed(seed),
