@@ -1,15 +1,19 @@
 """Every sample's radius to 1e-3, beside SciPy's ARPACK (k=6) and dense eigenvalues.
 
 python -m benchmarks.spectra [WORD ...]
+
+Both we and ARPACK are asked for 1e-3. Both are usually right at a tolerance of 1e-2 too, though
+only the true answer can show that; the last column allows each side to use it.
 """
 
 import copy
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
-from scipy.sparse.linalg import LinearOperator, eigs
+from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigs
 from torch import Tensor
 
 from silva_networks import Jacobian, spectrum
@@ -18,8 +22,9 @@ from .prepare import prepared
 from .timing import best_time, chosen, heading, row, summary
 from .workloads import CASES, Transition
 
-ACCURACY = 1e-3
-LARGEST_DENSE = 700
+ACCURACY, LOOSE = 1e-3, 1e-2
+LARGEST_DENSE = 320
+"""Above this width, dense eigenvalues take several times as long as ARPACK, and are not timed."""
 
 
 def transposed(f: Transition, z: Tensor) -> Callable[[Tensor], Tensor]:
@@ -35,7 +40,7 @@ def by_dense(f: Transition, z: Tensor) -> Tensor:
     return torch.linalg.eigvals(torch.stack(rows, dim=1).cpu()).abs().amax(1)
 
 
-def by_arpack(samples: list[Transition], z: Tensor, tol: float, k: int = 6) -> Tensor:
+def by_arpack(samples: list[Transition], z: Tensor, tol: float, ncv: int | None = None) -> Tensor:
     def radius(f: Transition, state: Tensor) -> float:
         product, n = transposed(f, state), state.numel()
         start = np.random.default_rng(0).standard_normal(n).astype(state.cpu().numpy().dtype)
@@ -44,52 +49,67 @@ def by_arpack(samples: list[Transition], z: Tensor, tol: float, k: int = 6) -> T
             return product(torch.from_numpy(v).to(state).view_as(state)).cpu().numpy().ravel()
 
         operator = LinearOperator((n, n), matvec, dtype=start.dtype)
-        return float(np.abs(eigs(operator, k, tol=tol, v0=start, return_eigenvectors=False)).max())
+        try:
+            found = eigs(
+                operator, 6, tol=tol, ncv=ncv, v0=start, maxiter=100, return_eigenvectors=False
+            )
+        except ArpackNoConvergence as unfinished:
+            found = unfinished.eigenvalues
+        return float(np.abs(found).max(initial=0))
 
     return torch.tensor([radius(f, state) for f, state in zip(samples, z.split(1), strict=True)])
 
 
-def compare(f: Transition, z: Tensor) -> tuple[list[str], float]:
-    """One row's cells, and how many times faster we are than the faster peer."""
-    samples, small = [f.sample(i) for i in range(len(z))], z[0].numel() <= LARGEST_DENSE
-    if small:
-        truth = by_dense(copy.deepcopy(f).double(), z.double())
-    else:
-        truth = by_arpack([copy.deepcopy(s).double() for s in samples], z.double(), 1e-7, k=12)
+def true_radii(f: Transition, z: Tensor) -> Tensor:
+    """In float64: dense eigenvalues, or for wide samples ARPACK with a long basis."""
+    f, z = copy.deepcopy(f).double(), z.double()
+    if z[0].numel() <= LARGEST_DENSE:
+        return by_dense(f, z)
+    return by_arpack([f.sample(i) for i in range(len(z))], z, 1e-5, ncv=80)
 
-    def error(radii: Tensor) -> float:
-        return (radii.cpu() - truth).abs().max().item()
 
-    found = spectrum(f, z)
-    if not error(found.radius) <= ACCURACY:
-        raise SystemExit(f"our radii are off by {error(found.radius):.1e}")
-    ours = best_time(lambda: spectrum(f, z))
-    # ARPACK gets the loosest tolerance at which its answer is right.
-    tol = next(
-        (t for t in (1e-2, 1e-3, 1e-4, 0) if error(by_arpack(samples, z, t)) <= ACCURACY), None
-    )
-    arpack = math.inf if tol is None else best_time(lambda: by_arpack(samples, z, tol))
-    dense = (
-        best_time(lambda: by_dense(f, z))
-        if small and error(by_dense(f, z)) <= ACCURACY
-        else math.inf
-    )
-    jacobian, u = Jacobian(f, z), torch.randn_like(z)
+def compare(f: Transition, z: Tensor) -> tuple[list[str], float, float]:
+    """One row's cells, and our lead over the faster peer: as asked, and at the loosest settings."""
+    truth, samples = true_radii(f, z), [f.sample(i) for i in range(len(z))]
+
+    def timed(*attempts: Callable[[], Tensor]) -> float:
+        """The time of the first attempt whose answer is right."""
+        right = (a for a in attempts if (a().cpu() - truth).abs().max() <= ACCURACY)
+        return next(map(best_time, right), math.inf)
+
+    def radii(rtol: float) -> Tensor:
+        return spectrum(f, z, rtol=rtol).radius
+
+    def arpack_at(tol: float) -> list[Callable[[], Tensor]]:
+        return [partial(by_arpack, samples, z, tol, ncv) for ncv in (None, 40, 80)]
+
+    if (ours := timed(partial(radii, ACCURACY))) == math.inf:
+        raise SystemExit("our radii are wrong")
+    arpack = timed(*arpack_at(ACCURACY))
+    worth_trying = z[0].numel() <= LARGEST_DENSE or arpack == math.inf
+    dense = timed(partial(by_dense, f, z)) if worth_trying else math.inf
+    loosest = min(timed(*arpack_at(LOOSE)), arpack, dense) / min(timed(partial(radii, LOOSE)), ours)
+    found, jacobian, u = spectrum(f, z), Jacobian(f, z), torch.randn_like(z)
     share = found.products * best_time(lambda: jacobian.vjp(u), 0.05) / ours
     times = [f"{1e3 * t:.1f}" if t < math.inf else "-" for t in (ours, arpack, dense)]
-    cells = [*times, f"{error(found.radius):.0e}", str(found.products), f"{share:.0%}"]
-    return cells, min(arpack, dense) / ours
+    error = (found.radius.cpu() - truth).abs().max()
+    cells = [*times, f"{error:.0e}", str(found.products), f"{share:.0%}"]
+    return cells, min(arpack, dense) / ours, loosest
 
 
 def main() -> None:
-    columns = ("Ours, ms", "ARPACK, ms", "Dense, ms", "Error", "Products", "In products", "Ratio")
-    heading("Spectral radii", "Family", "State", "Radius", "Weights", *columns)
-    ratios: dict[bool, list[float]] = {True: [], False: []}
+    columns = ("Ours, ms", "ARPACK, ms", "Dense, ms", "Error", "Products", "In products")
+    heading("Spectral radii", "Family", "State", "Radius", "Weights", *columns, "Ratio", "Loosest")
+    asked: dict[bool, list[float]] = {True: [], False: []}
+    loosest: dict[bool, list[float]] = {True: [], False: []}
     for case in chosen(CASES):
-        cells, ratio = compare(*prepared(case))
-        ratios[case.tuned].append(ratio)
-        row(*case.cells, *cells, f"{ratio:.1f}x")
-    summary(ratios)
+        cells, ratio, loose = compare(*prepared(case))
+        asked[case.tuned].append(ratio)
+        loosest[case.tuned].append(loose)
+        row(*case.cells, *cells, f"{ratio:.1f}x", f"{loose:.1f}x")
+    summary(asked)
+    print("\nWith each side at the loosest tolerance that happens to be right:")
+    summary(loosest)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """One batched Arnoldi factorisation, under both GMRES and the eigensolver."""
 
-from .extents import MEMORY, Extents, extents
+from .arnoldi import MEMORY
+from .extents import Extents, extents
 from .gauge import Gauge
 from .linear import LinearSolveResult, gmres, resolvent
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from .gauge import Gauge
 
 _TRIALS = 3
-_BLOCK = 2**19
+_BLOCK = 2**17
 
 
 def dense_extent(matrices: Tensor, gauge: Gauge, precision: float) -> tuple[Tensor, Tensor]:
@@ -57,7 +57,7 @@ def _by_squaring(
     |A^k| / rho^k tends to the eigenvalue's condition number, which gives the rounding error.
     """
     n = matrices.shape[1]
-    squarings = min(40, max(4, math.ceil(math.log2(12 / rtol))))
+    squarings = min(40, max(4, math.ceil(math.log2((math.log(n) + 2.5) / rtol))))
     block = max(2, _BLOCK // n**2) if matrices.is_cpu else len(matrices)
     parts = [_square(part, alpha, squarings) for part in matrices.split(block)]
     norms, traces = torch.cat(parts, dim=2).cpu().double().log()

@@ -1,15 +1,4 @@
-"""The outermost eigenvalue of each sample's operator, by Arnoldi with thick restarts.
-
-A small Ritz residual shows that an eigenvalue is there, not that none lies further out. For that
-we use the polynomial P that Arnoldi applies: its roots are the current Ritz values and those that
-restarts discarded, and |P(A) v| is the product of all subdiagonal entries of H. An eigenvalue mu
-with unit left eigenvector w therefore satisfies
-
-    |P(mu)| |w . v| <= product of the subdiagonal entries.
-
-For a random unit start v, |w . v| >= risk / sqrt(n) but for a chance of about `risk`, however far
-from normal A is. So no eigenvalue lies where |P| is large, and that gives the upper error bar.
-"""
+"""The outermost eigenvalue of each sample's operator, by Arnoldi with thick restarts."""
 
 import math
 from collections.abc import Sequence
@@ -19,14 +8,8 @@ import torch
 from torch import Tensor
 
 from .arnoldi import Arnoldi, Operator
-from .dense import sensitivity
 from .gauge import Gauge
-
-_RISK = 0.1
-"""Of the error bar. The inequality is slack, so misses are far rarer than this."""
-_RISK_AT_LIMIT = 1e-3
-"""Of an eigenvalue beyond the gauge's limit, when the estimate is below it."""
-_DIRECTIONS = 12
+from .ritz import Record, Ritz
 
 
 @dataclass
@@ -76,13 +59,13 @@ def outermost(
     unknown = torch.full((count, capacity), math.nan, dtype=torch.float64)
     found = Outermost(nothing, nothing.clone(), unknown.to(torch.complex128), unknown)
     arnoldi = Arnoldi(random_rows(), capacity, random_rows)
-    record = _Record(sizes.double().log() / 2, torch.zeros(count, 0, dtype=torch.complex128))
+    record = Record(sizes.double().log() / 2, torch.zeros(count, 0, dtype=torch.complex128))
     spent, below = 0, []
     while True:
         steps = min(stride, capacity - arnoldi.size)
         below += [arnoldi.expand(on_active)[1] for _ in range(steps)]
         spent += steps
-        ritz = _Ritz(arnoldi.hessenberg, torch.cat(below, dim=1)[..., 0], record, precision)
+        ritz = Ritz(arnoldi.hessenberg, torch.cat(below, dim=1)[..., 0], record, precision)
         for g, gauge in enumerate(gauges):
             wanted = found.error[g, active].isnan()
             done, value, error = ritz.judge(gauge, wanted, final=spent >= budget)
@@ -101,136 +84,3 @@ def outermost(
             arnoldi.retain(left.to(like.device))
             active, rows = active[left], rows[left.to(like.device)]
         arnoldi.compress(q.to(like.device))
-
-
-@dataclass
-class _Record:
-    """What earlier cycles leave: log(sqrt(n) |P(A) v|), P's discarded roots, and lost accuracy."""
-
-    log_reach: Tensor
-    roots: Tensor
-    defect: Tensor | float = 0.0
-
-
-class _Ritz:
-    """The eigenproblem of one cycle's H, solved on the CPU in float64."""
-
-    def __init__(self, hessenberg: Tensor, below: Tensor, past: _Record, precision: float) -> None:
-        hessenberg = hessenberg.cpu().double()
-        self.broken = ~hessenberg.isfinite().flatten(1).all(1)
-        hessenberg = hessenberg.nan_to_num(0, 0, 0)
-        self.matrix = hessenberg[:, :-1].contiguous()
-        self.values, self.vectors = torch.linalg.eig(self.matrix)
-        self.residuals = hessenberg[:, -1, -1:] * self.vectors[:, -1].abs()
-        self.noise = 2 * precision * hessenberg.norm(dim=1).amax(1)
-        # A closed space is as if A had been moved by its rounding error to continue it.
-        steps = torch.maximum(below.cpu().double(), self.noise[:, None] + 1e-30)
-        self.past, self.log_reach = past, past.log_reach + steps.log().sum(1)
-        self.noise = self.noise + past.defect
-        self.roots = torch.cat((past.roots, self.values), dim=1)
-
-    def judge(self, gauge: Gauge, wanted: Tensor, final: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """The `wanted` samples that are done, with their values and errors."""
-        value, top = gauge(self.values).max(1)
-        residual = self.residuals.gather(1, top[:, None])[:, 0]
-        target = torch.maximum(gauge.target(value), gauge.slope * self.noise + 1e-14)
-        forced = self.broken | final
-        rows = (wanted & ((gauge.slope * residual <= target) | forced)).nonzero().flatten()
-        value, top, residual, forced = value[rows], top[rows], residual[rows], forced[rows]
-        if not len(rows):
-            return rows, value, value
-        reach = gauge.slope * self._condition(rows, top)
-        noise = self.noise[rows]
-        target = torch.maximum(target[rows], (reach * noise).clamp(max=0.1))
-        directions = self._weakest(gauge, rows, value + target)
-        done = (reach * residual <= target) | (residual <= noise)
-        done &= self._excluded(gauge, rows, directions, value + target, _RISK)
-        limit = (2 * value.abs() + 1).clamp(max=gauge.limit)
-        safe = self._excluded(gauge, rows, directions, limit, _RISK_AT_LIMIT)
-        done = (done & (safe | (value + target >= limit))) | forced
-        rows, value, directions = rows[done], value[done], directions[done]
-        rounding = self._moved(gauge, rows, value, reach[done], noise[done])
-        below = self._moved(gauge, rows, value, reach[done], residual[done])
-        above = self._headroom(gauge, rows, directions, value, target[done])
-        error = torch.maximum(below, above) + rounding
-        broken = self.broken[rows]
-        return rows, value.masked_fill(broken, math.nan), error.masked_fill(broken, math.inf)
-
-    def _condition(self, rows: Tensor, top: Tensor) -> Tensor:
-        """The condition number of one Ritz value: the norm of its row of the inverse basis."""
-        vectors = self.vectors[rows]
-        unit = torch.nn.functional.one_hot(top, vectors.shape[1]).to(vectors.dtype)
-        left = torch.linalg.solve_ex(vectors.mT, unit[..., None])[0]
-        norms: Tensor = torch.linalg.vector_norm(left, dim=(1, 2))
-        return norms.nan_to_num(1e30, 1e30)
-
-    def _moved(
-        self, gauge: Gauge, rows: Tensor, value: Tensor, reach: Tensor, size: Tensor
-    ) -> Tensor:
-        """The effect of moving A by `size`. First order overstates it near a defective value."""
-        moved = reach * size
-        steep = ((moved > gauge.tolerance(value)) & (reach > 100)).nonzero().flatten()
-        if len(steep):
-            tried = sensitivity(
-                self.matrix[rows[steep]], size[steep, None, None], gauge, value[steep]
-            )
-            moved[steep] = torch.minimum(moved[steep], tried)
-        return moved
-
-    def _log_polynomial(self, rows: Tensor, points: Tensor) -> Tensor:
-        roots: Tensor = self.roots[rows][:, None]
-        across, up = points.real[..., None] - roots.real, points.imag[..., None] - roots.imag
-        return across.square_().addcmul_(up, up).log_().sum(2) / 2
-
-    def _weakest(self, gauge: Gauge, rows: Tensor, level: Tensor) -> Tensor:
-        """The Ritz values beside which |P| is smallest on the contour at `level`."""
-        values = self.values[rows]
-        heights = self._log_polynomial(rows, gauge.nearest(values, level[:, None]))
-        heights.masked_fill_(values.imag < 0, math.inf)
-        return values.gather(1, heights.argsort(1)[:, :_DIRECTIONS])
-
-    def _excluded(
-        self, gauge: Gauge, rows: Tensor, directions: Tensor, level: Tensor, risk: float
-    ) -> Tensor:
-        heights = self._log_polynomial(rows, gauge.nearest(directions, level[:, None]))
-        return heights.amin(1) >= self.log_reach[rows] - math.log(risk)
-
-    def _headroom(
-        self, gauge: Gauge, rows: Tensor, directions: Tensor, value: Tensor, target: Tensor
-    ) -> Tensor:
-        """The least distance above `value` beyond which eigenvalues are excluded, by bisection."""
-        met = self._excluded(gauge, rows, directions, value + target, _RISK)
-        low = torch.where(met, target * 1e-4, target)
-        high = torch.where(met, target, 1e3 * (1 + value.abs()))
-        for _ in range(6):
-            middle = (low * high).sqrt()
-            met = self._excluded(gauge, rows, directions, value + middle, _RISK)
-            low, high = torch.where(met, low, middle), torch.where(met, middle, high)
-        return high
-
-    def restart(
-        self, gauges: Sequence[Gauge], wanted: Tensor, rows: Tensor, kept: int
-    ) -> tuple[Tensor, _Record]:
-        """A real orthonormal basis of the `kept` outermost Ritz vectors, (rows, size, kept)."""
-        values, vectors, matrix = self.values[rows], self.vectors[rows], self.matrix[rows]
-        depth = torch.full(values.shape, math.inf, dtype=torch.float64)
-        for gauge, needed in zip(gauges, wanted[:, rows], strict=True):
-            level = gauge(values)
-            own = (level.amax(1, keepdim=True) - level) / gauge.slope
-            depth = torch.where(needed[:, None], torch.minimum(depth, own), depth)
-        order = depth.argsort(dim=1, stable=True)
-        sign = values.imag.sign().gather(1, order)
-        # A cut through a conjugate pair leaves an odd number of real values: take one more.
-        cut = (sign[:, :kept].sum(1) != 0).nonzero().flatten()
-        spare = kept + (sign[cut, kept:] == 0).int().argmax(1)
-        order[cut, kept - 1], order[cut, spare] = order[cut, spare], order[cut, kept - 1]
-        chosen = order[:, None, :kept]
-        picked = vectors.take_along_dim(chosen, dim=2)
-        lower = values.imag[:, None].take_along_dim(chosen, dim=2) < 0
-        q = torch.linalg.qr(torch.where(lower, picked.imag, picked.real))[0]
-        image = matrix @ q
-        defect = (image - q @ (q.mT @ image)).norm(dim=(1, 2))
-        if isinstance(self.past.defect, Tensor):
-            defect = defect + self.past.defect[rows]
-        roots = torch.cat((self.past.roots[rows], values.gather(1, order[:, kept:])), dim=1)
-        return q, _Record(self.log_reach[rows], roots, defect)

@@ -8,18 +8,21 @@ import torch
 from torch import Tensor
 
 from ..samples import Samples
-from .arnoldi import MEMORY as MEMORY
-from .arnoldi import Operator
+from .arnoldi import MEMORY, Operator
 from .dense import dense_extent
-from .eigen import outermost
+from .eigen import Outermost, outermost
 from .gauge import Gauge
 
-DENSE_WIDTH = 160
-"""Up to this many elements a sample, forming J is cheaper than searching it."""
-_RESCUE_WIDTH = 1024
-_BUDGET = 2000
-_LONGEST = 64
-_STRIDE = 13
+_DEGREE = 5
+"""For one radius alone, Arnoldi runs on this power of the map. That takes a few more products,
+but a fifth of the orthogonalisation and far smaller eigenproblems."""
+_FORMED = {1: 160, _DEGREE: 64}
+"""By degree, the width up to which forming the matrix is cheaper than searching it."""
+_RESCUED = 1024
+"""The width up to which the matrix is formed after all, if the search does not settle."""
+_PRODUCTS = 2000
+_CAPACITY = {1: 32, _DEGREE: 24}
+_STRIDE = {1: 16, _DEGREE: 6}
 
 
 @dataclass
@@ -55,68 +58,20 @@ def extents(
     `product` maps a state shaped as `like` to another, with relative error `precision`. `only`
     picks samples by index, and `detail` of them get their eigenvalues recorded.
     """
-    work = torch.promote_types(like.dtype, torch.float32)
-    blank = torch.full((len(gauges), samples.count), math.nan, dtype=torch.float64)
-    found = Extents(blank, torch.full_like(blank, math.inf), blank.isfinite())
-    sizes = samples.sizes
+    task = _Task(product, like, samples, gauges, precision, detail, memory, seed)
+    found, sizes = task.found, task.sizes
     chosen = torch.arange(samples.count) if only is None else only.cpu()
-
-    def batches(
-        index: Tensor, cost: Callable[[int], int]
-    ) -> Iterator[tuple[Tensor, Operator, Tensor]]:
-        for group in sample_groups(sizes, index, lambda n: cost(n) * work.itemsize, memory):
-            layout = samples if len(group) == samples.count else samples.take(group.to(like.device))
-
-            def operator(rows: Tensor, layout: Samples = layout) -> Tensor:
-                return layout.split(product(layout.join(rows).to(like.dtype))).to(work)
-
-            yield group, operator, like.new_empty((), dtype=work).expand(len(group), layout.width)
-
-    def leading(group: Tensor) -> list[int]:
-        ranked = found.value[0, group].nan_to_num(-math.inf).argsort(descending=True, stable=True)
-        return [i for i in ranked[:detail].tolist() if found.value[0, group[i]].isfinite()]
-
-    large = chosen[sizes[chosen] > DENSE_WIDTH]
-    for group, operator, rows in batches(large, lambda n: 3 * _capacity(n, work, memory) * n // 2):
-        width = rows.shape[1]
-        searched = outermost(
-            operator,
-            sizes[group],
-            rows,
-            gauges,
-            capacity=_capacity(width, work, memory),
-            stride=_STRIDE if width > _RESCUE_WIDTH else _LONGEST,
-            budget=max(400, width) if width <= _RESCUE_WIDTH else _BUDGET,
-            precision=precision,
-            generator=torch.Generator().manual_seed(seed),
-        )
-        found.value[:, group], found.error[:, group] = searched.value, searched.error
-        found.methods.add("arnoldi")
-        for i in leading(group):
-            found.eigenvalues[int(group[i])] = searched.ritz_values[i], searched.residuals[i]
-
-    def converged() -> Tensor:
-        tolerances = [gauge.tolerance(v) for gauge, v in zip(gauges, found.value, strict=True)]
-        return found.error <= torch.stack(tolerances)
-
-    unsettled = large[(~converged() & found.value.isfinite()).any(0)[large]]
-    small = chosen[sizes[chosen] <= DENSE_WIDTH]
-    formed = torch.cat((small, unsettled[sizes[unsettled] <= _RESCUE_WIDTH]))
-    for group, operator, rows in batches(formed, lambda n: 4 * n * n):
-        matrices = _form(operator, rows, sizes[group])
-        usable = matrices.sum((1, 2)).isfinite().cpu()
-        if not usable.all():
-            matrices[~usable.to(like.device)] = 0
-        for g, gauge in enumerate(gauges):
-            value, error = dense_extent(matrices, gauge, precision)
-            found.value[g, group] = value.masked_fill(~usable, math.nan)
-            found.error[g, group] = error.masked_fill(~usable, math.inf)
-        found.methods.add("squaring")
-        for i in leading(group):
-            n = int(sizes[group[i]])
-            values = torch.linalg.eigvals(matrices[i, :n, :n].cpu().double())
-            found.eigenvalues[int(group[i])] = values, torch.zeros(n)
-    found.converged = converged()
+    lone_radius = len(gauges) == 1 and gauges[0].alpha is not None and not detail
+    degree = _DEGREE if lone_radius and like.dtype.itemsize >= 4 else 1
+    formed = sizes[chosen] <= _FORMED[degree]
+    task.search(chosen[~formed], degree)
+    if degree > 1:
+        # A power can overflow, or drown a tiny radius in rounding, where the map itself does not.
+        lost = ~task.converged()[0] & ~(found.value[0] > 4 * gauges[0].floor)
+        task.search(chosen[~formed & lost[chosen]], 1)
+    unsettled = (~task.converged() & found.value.isfinite()).any(0) & (sizes <= _RESCUED)
+    task.form(chosen[formed | unsettled[chosen]])
+    found.converged = task.converged()
     return found
 
 
@@ -124,6 +79,8 @@ def sample_groups(
     sizes: Tensor, index: Tensor, cost: Callable[[int], int], memory: int
 ) -> Iterator[Tensor]:
     """Split `index` into groups that fit `memory`, given the bytes a sample of some size costs."""
+    if not len(index):
+        return
     index = index[sizes[index] > 0]
     index = index[sizes[index].argsort(descending=True, stable=True)]
     while len(index):
@@ -136,10 +93,117 @@ def sample_groups(
         index = index[count:]
 
 
-def _capacity(width: int, dtype: torch.dtype, memory: int) -> int:
-    """The basis length. Short ones keep the eigenproblems cheap where the products are cheap."""
-    affordable = memory * 2 // (3 * width * dtype.itemsize)
-    return max(12, min(32 if width <= _RESCUE_WIDTH else _LONGEST, affordable) // 2 * 2)
+@dataclass
+class _Task:
+    product: Callable[[Tensor], Tensor]
+    like: Tensor
+    samples: Samples
+    gauges: Sequence[Gauge]
+    precision: float
+    detail: int
+    memory: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        self.work = torch.promote_types(self.like.dtype, torch.float32)
+        self.sizes = self.samples.sizes
+        blank = torch.full((len(self.gauges), self.samples.count), math.nan, dtype=torch.float64)
+        self.found = Extents(blank, torch.full_like(blank, math.inf), blank.isfinite())
+
+    def converged(self) -> Tensor:
+        pairs = zip(self.gauges, self.found.value, strict=True)
+        return self.found.error <= torch.stack([gauge.tolerance(value) for gauge, value in pairs])
+
+    def search(self, index: Tensor, degree: int) -> None:
+        """By Arnoldi, on the map itself or on a power of the damped map."""
+        found, gauges = self.found, self.gauges
+        for group, operator, rows in self._groups(
+            index, lambda n: 3 * self._capacity(n, degree) * n // 2
+        ):
+            width = rows.shape[1]
+            searched = outermost(
+                operator if degree == 1 else _power(operator, gauges[0].slope, degree),
+                self.sizes[group],
+                rows,
+                gauges if degree == 1 else [gauges[0].powered(degree)],
+                capacity=self._capacity(width, degree),
+                stride=_STRIDE[degree],
+                budget=(max(300, width) if width <= _RESCUED else _PRODUCTS) // degree,
+                precision=degree * self.precision,
+                generator=torch.Generator().manual_seed(self.seed),
+            )
+            found.value[:, group], found.error[:, group] = _root(searched, degree)
+            found.methods.add("arnoldi")
+            for i in self._leading(group):
+                found.eigenvalues[int(group[i])] = searched.ritz_values[i], searched.residuals[i]
+
+    def form(self, index: Tensor) -> None:
+        """By forming each sample's matrix."""
+        found = self.found
+        for group, operator, rows in self._groups(index, lambda n: 4 * n * n):
+            matrices = _form(operator, rows, self.sizes[group])
+            usable = matrices.sum((1, 2)).isfinite().cpu()
+            if not usable.all():
+                matrices[~usable.to(matrices.device)] = 0
+            for g, gauge in enumerate(self.gauges):
+                value, error = dense_extent(matrices, gauge, self.precision)
+                found.value[g, group] = value.masked_fill(~usable, math.nan)
+                found.error[g, group] = error.masked_fill(~usable, math.inf)
+            found.methods.add("squaring")
+            for i in self._leading(group):
+                n = int(self.sizes[group[i]])
+                values = torch.linalg.eigvals(matrices[i, :n, :n].cpu().double())
+                found.eigenvalues[int(group[i])] = values, torch.zeros(n)
+
+    def _groups(
+        self, index: Tensor, elements: Callable[[int], int]
+    ) -> Iterator[tuple[Tensor, Operator, Tensor]]:
+        """Groups that fit in memory, each with its operator and a template of its rows."""
+        like, work, samples = self.like, self.work, self.samples
+        for group in sample_groups(
+            self.sizes, index, lambda n: elements(n) * work.itemsize, self.memory
+        ):
+            layout = samples if len(group) == samples.count else samples.take(group.to(like.device))
+
+            def operator(rows: Tensor, layout: Samples = layout) -> Tensor:
+                return layout.split(self.product(layout.join(rows).to(like.dtype))).to(work)
+
+            yield group, operator, like.new_empty((), dtype=work).expand(len(group), layout.width)
+
+    def _capacity(self, width: int, degree: int) -> int:
+        """The basis length. A longer one saves products, which matters most on wide samples."""
+        affordable = self.memory * 2 // (3 * width * self.work.itemsize)
+        return max(
+            12, min(_CAPACITY[degree] * (1 if width <= _RESCUED else 2), affordable) // 2 * 2
+        )
+
+    def _leading(self, group: Tensor) -> list[int]:
+        """The places in a group of the samples whose eigenvalues are to be recorded."""
+        if not self.detail:
+            return []
+        values = self.found.value[0, group]
+        ranked = values.nan_to_num(-math.inf).argsort(descending=True, stable=True)
+        return [i for i in ranked[: self.detail].tolist() if values[i].isfinite()]
+
+
+def _power(operator: Operator, alpha: float, degree: int) -> Operator:
+    def powered(rows: Tensor) -> Tensor:
+        for _ in range(degree):
+            rows = operator(rows) if alpha == 1 else torch.lerp(rows, operator(rows), alpha)
+        return rows
+
+    return powered
+
+
+def _root(searched: Outermost, degree: int) -> tuple[Tensor, Tensor]:
+    """The radius whose power was found, and the wider side of its error bar."""
+    value, error = searched.value, searched.error
+    if degree == 1:
+        return value, error
+    low, root, high = (
+        x ** (1 / degree) for x in ((value - error).clamp(min=0), value, value + error)
+    )
+    return root, torch.maximum(root - low, high - root).nan_to_num(math.inf, math.inf)
 
 
 def _form(operator: Operator, like: Tensor, sizes: Tensor) -> Tensor:
@@ -148,7 +212,7 @@ def _form(operator: Operator, like: Tensor, sizes: Tensor) -> Tensor:
     identity = torch.eye(width, dtype=like.dtype, device=like.device)
     matrices = like.new_empty(count, width, width)
     for unit, row in zip(identity, matrices.unbind(1), strict=True):
-        row.copy_(operator(unit.expand(count, width).contiguous()))
+        row.copy_(operator(unit.repeat(count, 1)))
     if (sizes < width).any():
         # Padding would add the eigenvalue 0, which damping can make the outermost. The mean of
         # the true eigenvalues lies inside their convex hull, so no gauge can prefer it.

@@ -17,6 +17,8 @@ class Gauge:
     alpha: float | None = 1.0
     rtol: float = 1e-3
     limit: float = 1.0
+    floor: float = 0.05
+    """Values below this are held to the same absolute error as it is."""
 
     @property
     def slope(self) -> float:
@@ -33,11 +35,15 @@ class Gauge:
         if self.alpha is None:
             return level + 1j * eigenvalues.imag
         angle = (1 - self.alpha + self.alpha * eigenvalues).angle()
-        return (torch.polar(level.expand_as(angle), angle) - (1 - self.alpha)) / self.alpha
+        return (torch.polar(level, angle) - (1 - self.alpha)) / self.alpha
+
+    def powered(self, degree: int) -> "Gauge":
+        """The gauge that asks as much of the radius of ((1 - alpha) I + alpha A)^degree."""
+        return Gauge(1.0, 0.98 * degree * self.rtol, self.limit**degree, self.floor**degree)
 
     def tolerance(self, value: Tensor) -> Tensor:
-        """The error that counts as converged. Values near zero are held to an absolute one."""
-        return self.rtol * value.abs().clamp(min=1.0 if self.alpha is None else 0.05)
+        """The error that counts as converged."""
+        return self.rtol * value.abs().clamp(min=1.0 if self.alpha is None else self.floor)
 
     def target(self, value: Tensor) -> Tensor:
         """The error to aim for: the tolerance, or less where that would not decide the limit."""
