@@ -1,15 +1,36 @@
 """The `silva-audit` command: flags in, exit code out. Nothing here imports torch until it must."""
 
+import gc
 import io
+import signal
 import sys
+from collections.abc import Sequence
 
 from .commands import app
+from .output import complain
 
-__all__ = ["app", "main"]
+__all__ = ["app", "main", "run"]
+
+
+def run(arguments: Sequence[str]) -> int:
+    """The exit code of a command line."""
+    try:
+        return int(app(list(arguments), prog_name="silva-audit", standalone_mode=False) or 0)
+    except Exception as error:
+        # Typer does not export the class of its usage errors.
+        if not hasattr(error, "format_message"):
+            raise
+        complain(f"{error.format_message().rstrip('.')}. See --help.")
+        return 2
 
 
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    app(prog_name="silva-audit")
+    # CI and SLURM cancel a job with SIGTERM.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    code = run(sys.argv[1:])
+    # Otherwise the interpreter's last collections walk through all of torch.
+    gc.freeze()
+    sys.exit(code)

@@ -9,8 +9,8 @@ from typer.core import TyperGroup
 
 from silva_audit.errors import AuditError
 
-from .options import Formats, Options, Out, split, with_options
-from .output import console, guarded, show_paths, show_report, show_sweep
+from .options import Options, Out, RenderFormats, split, with_options
+from .output import complain, guarded, say, show_markdown, show_paths, show_report, show_sweep
 
 _OWN_FLAGS = ("--version", "--install-completion", "--show-completion")
 _EPILOG = (
@@ -22,14 +22,15 @@ _EPILOG = (
 
 class _AuditByDefault(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if args and args[0] not in (*self.commands, *_OWN_FLAGS):
+        # Completion parses leniently, and must still see the other commands.
+        wanted = args[0] not in (*self.commands, *_OWN_FLAGS) if args else not ctx.resilient_parsing
+        if wanted:
             args = ["audit", *args]
         return super().parse_args(ctx, args)
 
 
 app = typer.Typer(
     cls=_AuditByDefault,
-    no_args_is_help=True,
     rich_markup_mode="markdown",
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -59,27 +60,35 @@ def root(
 def audit(
     model: Annotated[
         Path,
-        typer.Argument(help='A saved module, a {"model", "inputs"} dict, or weights for --model.'),
+        typer.Argument(
+            help='A saved module, a {"model", "inputs"} dict, or weights for --model.',
+            metavar="MODEL",
+        ),
     ],
     options: Options,
 ) -> None:
     """Check that every sample reaches a stable fixed point. The word "audit" may be left out."""
     with guarded():
-        from dataclasses import replace
-
-        from silva_audit.destination import Destination, stem_of
+        from silva_audit.destination import Destination, Inputs, stem_of
+        from silva_audit.job import place_of
         from silva_audit.progress import progress_bar
         from silva_audit.report import EXIT_CODES
 
+        inputs = Inputs((model, *options.own_files))
         destination = Destination(
-            options.out, stem_of(model), options.format_names, (model, *options.own_files)
+            options.out, stem_of(model), options.format_names, inputs, place_of(model)
         )
+
+        def give_up() -> None:
+            destination.outdate(job.overdue)
+            complain(job.overdue)
+            os._exit(2)
+
         with destination.outdating():
             job = options.job(model)
-            destination = replace(destination, inputs=(*destination.inputs, *job.files))
-            destination.check()
+            inputs.refuse(destination.paths)
             with progress_bar() as progress:
-                report = job.run(progress)
+                report = job.run(progress, give_up=give_up)
             paths = destination.write(report)
         show_report(report, paths)
     raise typer.Exit(EXIT_CODES[report.verdict])
@@ -88,7 +97,9 @@ def audit(
 @app.command()
 @with_options
 def sweep(
-    models: Annotated[list[Path], typer.Argument(help="Checkpoints, or folders of them.")],
+    models: Annotated[
+        list[Path], typer.Argument(help="Checkpoints, or folders of them.", metavar="MODEL...")
+    ],
     options: Options,
     jobs: Annotated[
         int | None, typer.Option(min=1, help="Local processes; up to 4 by default.")
@@ -104,34 +115,35 @@ def sweep(
         from silva_audit.progress import progress_bar
         from silva_audit.sweep import Cluster, Processes, Sweep
 
-        if jobs and scheduler:
-            raise AuditError("--jobs and --scheduler exclude each other")
-        job = options.job(models[0])
-        usual = 1 if job.settings.device not in (None, "cpu") else min(4, os.cpu_count() or 1)
-        run = Sweep(models, job, options.out, options.format_names, options.own_files)
-        with progress_bar(after=0) as progress:
+        run = Sweep(models, options.out, options.format_names, options.own_files)
+        with run.outdating(), progress_bar(after=0) as progress:
+            if jobs and scheduler:
+                raise AuditError("--jobs and --scheduler exclude each other")
+            job = options.job(models[0])
+            usual = 1 if job.settings.device not in (None, "cpu") else min(4, os.cpu_count() or 1)
             executor = (
                 Cluster(scheduler, threads) if scheduler else Processes(jobs or usual, threads)
             )
-            run.run(executor, progress, fresh)
+            run.run(job, executor, progress, fresh)
         show_sweep(run)
     raise typer.Exit(run.exit_code)
 
 
 @app.command()
 def render(
-    report: Annotated[Path, typer.Argument(help="A report's JSON file.")],
+    report: Annotated[Path, typer.Argument(help="A report's JSON file.", metavar="REPORT.json")],
     out: Out = Path("reports"),
-    formats: Formats = None,
+    formats: RenderFormats = None,
 ) -> None:
     """Make any format from a saved report, without torch or the model. HTML by default."""
     with guarded():
-        from silva_audit.destination import Destination
+        from silva_audit.destination import Destination, Inputs
+        from silva_audit.render.stamp import stamp_of
         from silva_audit.report import Report
 
-        destination = Destination(out, report.stem, split(formats) or ("html",), (report,))
-        destination.check()
-        show_paths(destination.write(Report.load(report)))
+        saved = Report.load(report)
+        names, place = split(formats) or ("html",), stamp_of(saved).place
+        show_paths(Destination(out, report.stem, names, Inputs([report]), place).add(saved))
 
 
 def _rule_names(incomplete: str) -> list[str]:
@@ -148,17 +160,15 @@ def explain(
 ) -> None:
     """Say what a rule means, with its formula, usual causes and cures; or list the rules."""
     with guarded():
-        from rich.markdown import Markdown
-
         from silva_audit.rules import RULES
         from silva_audit.settings import rule_name
 
         if rule is None:
             for each in RULES.values():
-                typer.echo(f"{each.name:<26}{each.severity}  {each.summary}")
+                say(f"{each.name:<26}{each.severity}  {each.summary}")
             return
         try:
             page = RULES[rule_name(rule)].explanation()
         except ValueError as error:
             raise AuditError(str(error)) from None
-        console().print(Markdown(page))
+        show_markdown(page)

@@ -25,15 +25,16 @@ def _flag(panel: str, text: str, *names: str, metavar: str | None = None) -> Any
     )
 
 
+def _formats(default: str) -> Any:
+    text = f"Any of html,json,md,tex,junit; {default} by default."
+    return _flag(_OUTPUT, text, "--format", metavar="LIST")
+
+
 Out = Annotated[
     Path, _flag(_OUTPUT, "Folder for the reports; reports/ by default.", "--out", metavar="DIR")
 ]
-Formats = Annotated[
-    list[str] | None,
-    _flag(
-        _OUTPUT, "Any of html,json,md,tex,junit; html,json by default.", "--format", metavar="LIST"
-    ),
-]
+Formats = Annotated[list[str] | None, _formats("html,json")]
+RenderFormats = Annotated[list[str] | None, _formats("html")]
 
 
 def split(values: list[str] | None) -> tuple[str, ...]:
@@ -130,8 +131,11 @@ class Options:
 
     @property
     def own_files(self) -> tuple[Path, ...]:
-        """What is read here, before any job."""
-        return tuple(filter(None, (self.config, self.bibtex, self.baseline)))
+        """Every file that a flag names."""
+        from silva_audit.job import file_of
+
+        named = (self.config, self.bibtex, self.baseline, file_of(self.data), file_of(self.factory))
+        return (*filter(None, named), *(self.imports or ()))
 
     def _changes(self) -> dict[str, Any]:
         plain = ("strict", "max_residual", "max_radius", "allowed_share", "batch_size", "device")
@@ -153,20 +157,41 @@ class Options:
         if self.quick and self.thorough:
             raise AuditError("--quick and --thorough exclude each other")
         settings = Settings.read(self.config) if self.config else Settings.find()
-        try:
-            bibtex = self.bibtex and f"{settings.bibtex}\n{self.bibtex.read_text('utf-8-sig')}"
-        except (OSError, ValueError) as error:
-            raise AuditError(f"cannot read {self.bibtex} as UTF-8 text: {error}") from None
         changes = self._changes()
-        # A flag wins over a point's own table too.
-        given = {name for name, value in changes.items() if value is not None}
+        given = {name: value for name, value in changes.items() if value is not None}
+        try:
+            settings = settings.replace(**given)
+        except AuditError as error:
+            raise AuditError(str(error).replace("settings: ", "--", 1)) from None
+        # A flag wins over a point's own table too, and --select over an `ignore` in the file.
+        points = {name: own.model_dump(exclude=set(given)) for name, own in settings.points.items()}
+        table = {"ignore": settings.ignore}
+        for each in (table, *points.values()) if "select" in given else ():
+            if each.get("ignore") and "ignore" not in given:
+                each["ignore"] = tuple(
+                    r for r in each["ignore"] if r not in (settings.select or ())
+                )
         return settings.replace(
-            **changes,
-            points={name: own.model_dump(exclude=given) for name, own in settings.points.items()},
+            **table,
+            points=points,
             effort="quick" if self.quick else "thorough" if self.thorough else None,
             dataset=settings.dataset.model_dump() | self._dataset(),
-            bibtex=bibtex,
+            bibtex=self._references(settings.bibtex),
         )
+
+    def _references(self, bibtex: str) -> str:
+        """The settings' BibTeX and the flag's, checked now so that no audit is lost to them."""
+        from silva_audit.citations import user_citations
+
+        if self.bibtex:
+            try:
+                bibtex = f"{bibtex}\n{self.bibtex.read_text('utf-8-sig')}"
+            except OSError as error:
+                raise AuditError(f"cannot read {self.bibtex}: {error.strerror}") from None
+            except ValueError:
+                raise AuditError(f"{self.bibtex} is not UTF-8 text; save it as that") from None
+        user_citations(bibtex)
+        return bibtex
 
     def _flags(self) -> tuple[str, ...]:
         """The flags that change the report, to be repeated in it."""

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .errors import AuditError, describe
+from .errors import AuditError, one_line
 from .render import FORMATS, mark_outdated, outputs, write
+from .render.stamp import read_stamp, stamp_of
 from .report import Report
 
 
@@ -16,27 +17,65 @@ def stem_of(model: Path) -> str:
     return name.stem if name.suffix[1:2].isalpha() else name.name
 
 
+class Inputs:
+    """Files that are never overwritten or moved, under whatever name or link."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._identities = set(filter(None, map(_identity, paths)))
+
+    def __contains__(self, path: Path) -> bool:
+        return _identity(path) in self._identities
+
+    def refuse(self, written: Iterable[Path]) -> None:
+        for path in written:
+            if path in self:
+                raise AuditError(
+                    f"{path} is an input, and a report would overwrite it; "
+                    "copy it elsewhere, or pass another --out"
+                )
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
 @dataclass(frozen=True)
 class Destination:
-    """The files `folder/stem.*`. `inputs` are never overwritten or moved."""
+    """The files `folder/stem.*`, for the model file whose path has the digest `place`.
+
+    Reports of another model file with that stem are kept, as `stem.<its place>.*`.
+    """
 
     folder: Path
     stem: str
     formats: tuple[str, ...]
-    inputs: tuple[Path, ...] = ()
+    inputs: Inputs
+    place: str
 
     @property
     def paths(self) -> list[Path]:
         return outputs(self.folder, self.stem, self.formats)
 
-    def check(self) -> None:
-        """Refuse before any work is done."""
-        if clash := first_shared(self.paths, self.inputs):
-            raise AuditError(f"the report would overwrite the input {clash}; pass another --out")
-
     def write(self, report: Report) -> list[Path]:
-        self._make_way(report.provenance.model.place)
-        return write(report, self.folder, self.stem, self.formats)
+        """Write this run's files. Other formats that now say something else go out of date."""
+        self._claim()
+        paths = write(report, self.folder, self.stem, self.formats)
+        new = stamp_of(report)
+        kept = [p for p in self._all() if p in self.inputs or read_stamp(p) == new]
+        mark_outdated(self.folder, self.stem, "it has another model or verdict", [*paths, *kept])
+        return paths
+
+    def add(self, report: Report) -> list[Path]:
+        """Write further formats of a saved report. Its own file is left as it is."""
+        self._claim()
+        formats = [name for name in self.formats if name != "json" or not self._holds_json()]
+        self.inputs.refuse(outputs(self.folder, self.stem, formats))
+        write(report, self.folder, self.stem, formats)
+        return self.paths
 
     @contextlib.contextmanager
     def outdating(self) -> Iterator[None]:
@@ -44,31 +83,36 @@ class Destination:
         try:
             yield
         except BaseException as error:
-            self.outdate(str(error) if isinstance(error, AuditError) else describe(error))
+            self.outdate(one_line(error))
             raise
 
     def outdate(self, reason: str) -> None:
-        if not first_shared(outputs(self.folder, self.stem, FORMATS), self.inputs):
-            with contextlib.suppress(AuditError):  # The first error is the one to tell.
-                mark_outdated(self.folder, self.stem, reason)
-
-    def _make_way(self, place: str | None) -> None:
-        """Keep the report of another checkpoint of the same name, as `stem.<digest>.*`."""
+        with contextlib.suppress(AuditError):  # The first error is the one to tell.
+            self._claim()
         with contextlib.suppress(AuditError):
-            other = Report.load(self.folder / f"{self.stem}.json").provenance.model.place
-            if other and other.isalnum() and other != place:
-                kept = outputs(self.folder, f"{self.stem}.{other}", (*self.formats, "html", "json"))
-                for path, new in zip(
-                    outputs(self.folder, self.stem, (*self.formats, "html", "json")),
-                    kept,
-                    strict=True,
-                ):
-                    if path.is_file() and not first_shared([path, new], self.inputs):
-                        path.replace(new)
+            kept = [path for path in self._all() if path in self.inputs]
+            mark_outdated(self.folder, self.stem, f"it ended in an error: {reason}", kept)
 
+    def _all(self) -> list[Path]:
+        return outputs(self.folder, self.stem, FORMATS)
 
-def first_shared(paths: Iterable[Path], inputs: Iterable[Path]) -> Path | None:
-    """The first of `inputs` that is the same file as one of `paths`, through links too."""
-    existing = [path for path in paths if path.exists()]
-    shared = (given for given in inputs if given.exists() and any(map(given.samefile, existing)))
-    return next(shared, None)
+    def _holds_json(self) -> bool:
+        return self.folder / f"{self.stem}.json" in self.inputs
+
+    def _claim(self) -> None:
+        """Move a namesake's reports aside, and take back ours if it had moved those aside."""
+        for path in self._all():
+            stamp = read_stamp(path)
+            if stamp and stamp.place not in ("", self.place):
+                self._move(path, path.with_suffix(f".{stamp.place}{path.suffix}"))
+            aside = path.with_suffix(f".{self.place}{path.suffix}")
+            if self.place and (stamp := read_stamp(aside)) and stamp.place == self.place:
+                self._move(aside, path)
+
+    def _move(self, source: Path, target: Path) -> None:
+        try:
+            foreign = target.exists() and read_stamp(target) is None
+            if not (foreign or source in self.inputs or target in self.inputs):
+                source.replace(target)
+        except OSError as error:
+            raise AuditError(f"cannot rename {source}: {error.strerror}") from None

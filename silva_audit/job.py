@@ -3,6 +3,9 @@
 import hashlib
 import os
 import shlex
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +13,8 @@ from .installation import require_own_core
 from .progress import Progress
 from .report import Data, Report
 from .settings import Settings
+
+_GRACE = 3.0
 
 
 def place_of(path: Path) -> str:
@@ -19,11 +24,8 @@ def place_of(path: Path) -> str:
 
 def file_of(spec: str | None) -> Path | None:
     """The file or folder that a `--data` or `--model` value names, if it names one."""
-    candidates = (
-        (Path(part).expanduser() for part in (spec, spec.rpartition(":")[0]) if part)
-        if spec
-        else ()
-    )
+    parts = filter(None, (spec, (spec or "").rpartition(":")[0]))
+    candidates = (Path(part).expanduser() for part in parts)
     return next((path for path in candidates if os.path.lexists(path)), None)
 
 
@@ -68,7 +70,21 @@ class Job:
             ["silva-audit", self.model.name, *words, *["--trust"] * self.trust, *self.flags]
         )
 
-    def run(self, progress: Progress | None = None) -> Report:
+    @property
+    def runs_code(self) -> bool:
+        """Whether Python of the user's may run."""
+        return bool(self.factory or self.imports or self.trust or ":" in (self.data or ""))
+
+    @property
+    def overdue(self) -> str:
+        return f"the audit did not end within the timeout of {self.settings.timeout:g} s"
+
+    def run(self, progress: Progress | None = None, *, give_up: Callable[[], object]) -> Report:
+        """Load and audit, within one timeout.
+
+        A model that catches every exception, or is stuck in native code, outlives the timeout.
+        Then another thread calls `give_up`, which must end the process.
+        """
         require_own_core()
         from .isolation import deadline
         from .load import load_data, load_model
@@ -78,7 +94,7 @@ class Job:
 
         settings = self.settings
         baseline = Report.load(self.baseline) if self.baseline else None
-        with deadline(settings.timeout):
+        with _last_resort(settings.timeout, give_up), deadline(settings.timeout):
             loaded = load_model(
                 self.model,
                 factory=self.factory,
@@ -103,8 +119,19 @@ class Job:
             else:
                 inputs = synthesise(loaded.model, shape=self.input_shape, seed=settings.seed)
                 data = Data(name="synthetic", synthetic=True)
-        source = loaded.source.model_copy(update={"place": place_of(self.model)})
-        origin = Origin(source, data, self.command)
-        return run_audit(
-            Subject(loaded.model), inputs, settings, origin, baseline=baseline, progress=progress
-        )
+            source = loaded.source.model_copy(update={"place": place_of(self.model)})
+            origin, subject = Origin(source, data, self.command), Subject(loaded.model)
+            return run_audit(
+                subject, inputs, settings, origin, baseline=baseline, progress=progress
+            )
+
+
+@contextmanager
+def _last_resort(timeout: float | None, give_up: Callable[[], object]) -> Iterator[None]:
+    timer = threading.Timer(min((timeout or 0) + _GRACE, threading.TIMEOUT_MAX), give_up)
+    if timeout:
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

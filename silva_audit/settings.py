@@ -154,7 +154,9 @@ class Settings(_Table):
             return cls.model_validate(table)
         except ValidationError as error:
             first = error.errors()[0]
-            where = ".".join(str(step).replace("_", "-") for step in first["loc"])
+            where = ".".join(
+                step.replace("_", "-") for step in first["loc"] if not isinstance(step, int)
+            )
             cause = first["msg"].removeprefix("Value error, ")
             if first["type"] in ("float_type", "int_type") and isinstance(first["input"], str):
                 cause = "write the number without quotes, and with a decimal point if it has one"

@@ -75,6 +75,11 @@ def mark(
     return z
 
 
+def listener() -> Session | None:
+    """The innermost session of this thread."""
+    return _session.get()
+
+
 @contextmanager
 def adapter(session: Session) -> Iterator[None]:
     token = _session.set(session)

@@ -44,6 +44,11 @@ class Session:
     output: Any = None
     clock: Iterator[int] = field(default_factory=count)
 
+    @property
+    def listening(self) -> bool:
+        """False while the solves belong to someone else, such as an audit inside a `watch`."""
+        return True
+
     def in_full(self, module: nn.Module | None, otherwise: str) -> bool:
         """Whether the solve that is starting is wanted as an `Equilibrium`, or only as a `note`."""
         return True

@@ -64,6 +64,8 @@ class _Core:
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         session, core = self._session, self._core
+        if not session.listening:
+            return self._forward(*args, **kwargs)
         if not session.in_full(core, "model"):
             return self._run_lightly(*args, **kwargs)
         backward: dict[str, Any] = {}
@@ -82,6 +84,7 @@ class _Core:
             if torch.is_grad_enabled():
                 found.live = self._wrapper.list2vec(states[-1])
             session.add(found)
+            self._found = self._wrapper = None  # A watched model must stay copyable.
         return states, info
 
     def _run_lightly(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,21 +1,24 @@
 """From a `Report` to terminal text, HTML, JSON, Markdown, LaTeX and JUnit. Imports no torch."""
 
 from .atomic import write_atomically
-from .formats import FORMATS, Format, mark_outdated, outputs, save, write
-from .github import github_annotations
+from .formats import FORMATS, Format, mark_outdated, outputs, previous, save, write
+from .github import annotation, github_annotations
 from .md import markdown, notebook_html
-from .terminal import plain_text, print_summary
+from .terminal import log_safe, plain_text, print_summary
 from .timeline import timeline_html
 
 __all__ = [
     "FORMATS",
     "Format",
+    "annotation",
     "github_annotations",
+    "log_safe",
     "mark_outdated",
     "markdown",
     "notebook_html",
     "outputs",
     "plain_text",
+    "previous",
     "print_summary",
     "save",
     "timeline_html",

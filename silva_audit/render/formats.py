@@ -2,8 +2,7 @@
 
 import contextlib
 import itertools
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from .latex import latex
 from .md import markdown
 from .page import page
 from .schema import report_json
+from .stamp import read_stamp, stamp_of, stamped
 from .words import SIGNATURE, clean
 
 Renderer = Callable[[Report], str]
@@ -46,11 +46,6 @@ FORMATS: dict[str, Format] = {
     "junit": Format(".xml", junit),
 }
 
-_OURS = re.compile(
-    rf"(<[!?][^>]*>\s*)?(<!--|%) {SIGNATURE}\b"
-    r'|\{\s*"schema":\s*\d+,\s*"verdict":\s*"\w+",\s*"provenance":'
-)
-
 
 def save(report: Report, path: Path) -> None:
     """Write the format that the suffix names."""
@@ -70,18 +65,23 @@ def outputs(folder: Path, stem: str, formats: Iterable[str]) -> list[Path]:
     return [folder / f"{stem}{suffix}" for each in _named(formats) for suffix in each.files]
 
 
-def mark_outdated(folder: Path, stem: str, reason: str) -> list[Path]:
+def previous(path: Path, tag: str = "previous") -> Path:
+    """The name that a report gets once it is out of date."""
+    return path.with_suffix(f".{tag}{path.suffix.replace('.xml', '.xml.txt')}")
+
+
+def mark_outdated(folder: Path, stem: str, reason: str, keep: Container[Path] = ()) -> list[Path]:
     """Rename our reports of `stem` to `stem.previous.suffix`, and return their new paths.
 
     `stem.previous.txt` says why. JUnit's file also gets `.txt`, since CI collects `*.xml`.
     Raises `AuditError` if a report cannot be renamed.
     """
-    old = [path for path in outputs(folder, stem, FORMATS) if _is_ours(path)]
+    old = [path for path in outputs(folder, stem, FORMATS) if path not in keep and _is_ours(path)]
     if not old:
         return []
     for tag in itertools.chain(["previous"], (f"previous-{k}" for k in itertools.count(2))):
         note = folder / f"{stem}.{tag}.txt"
-        new = [note.with_suffix(path.suffix.replace(".xml", ".xml.txt")) for path in old]
+        new = [previous(path, tag) for path in old]
         # Without our note, a report of that name belongs to a model called `stem.previous`.
         if all(_is_ours(note) and _is_ours(path) for path in (note, *new) if _exists(path)):
             break
@@ -94,7 +94,7 @@ def mark_outdated(folder: Path, stem: str, reason: str) -> list[Path]:
             ) from None
     # The renames need no space, so they hold on a full disk, where the note is lost.
     with contextlib.suppress(AuditError):
-        why = f"A later run ended in an error: {clean(reason)}"
+        why = f"There was a later run, and {clean(reason)}"
         write_atomically({note: f"% {SIGNATURE}, out of date\n{why}\n"})
     return new
 
@@ -116,7 +116,7 @@ def _write(report: Report, targets: Mapping[Path, Format]) -> list[Path]:
             if _exists(companion) and not _is_ours(companion):
                 raise AuditError(f"{companion} is not from silva-audit; move it or write elsewhere")
             files[companion] = render(report)
-    write_atomically(files)
+    write_atomically({path: stamped(text, stamp_of(report)) for path, text in files.items()})
     return list(files)
 
 
@@ -127,8 +127,4 @@ def _exists(path: Path) -> bool:
 
 
 def _is_ours(path: Path) -> bool:
-    with contextlib.suppress(OSError):
-        if path.is_file():
-            with path.open(encoding="latin-1") as stream:
-                return bool(_OURS.match(stream.read(256)))
-    return False
+    return read_stamp(path) is not None

@@ -21,10 +21,13 @@ def github_annotations(report: Report) -> str:
         if len(notes) > _PER_LEVEL:
             rest = count(len(notes) - _PER_LEVEL + 1, f"more {level}")
             notes[_PER_LEVEL - 1 :] = [(rest, "See the job summary or the report.")]
-        for title, text in notes:
-            name = _data(f"{outline.name}: {title}").replace(":", "%3A").replace(",", "%2C")
-            lines.append(f"::{level} title={name}::{_data(text)}\n")
+        lines += [annotation(level, f"{outline.name}: {title}", text) for title, text in notes]
     return "".join(lines)
+
+
+def annotation(level: str, title: str, text: str) -> str:
+    name = _data(title).replace(":", "%3A").replace(",", "%2C")
+    return f"::{level} title={name}::{_data(text)}\n"
 
 
 def _data(text: str) -> str:

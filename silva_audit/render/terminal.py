@@ -39,15 +39,17 @@ def plain_text(report: Report) -> str:
         f"({d.solver}, {d.iterations} iterations)"
         for d in outline.points
     ]
-    blocks = [[_safe(line) for line in lines if line]]
+    blocks = [[log_safe(line) for line in lines if line]]
     for check in outline.problems + outline.waived:
-        text = textwrap.wrap(_safe(check.text), 94, break_long_words=False, break_on_hyphens=False)
-        blocks.append([_safe(f"{check.label.upper()} {check.title}"), *(f"  {t}" for t in text)])
+        text = textwrap.wrap(
+            log_safe(check.text), 94, break_long_words=False, break_on_hyphens=False
+        )
+        blocks.append([log_safe(f"{check.label.upper()} {check.title}"), *(f"  {t}" for t in text)])
     for digest in outline.points:
         if digest.advice:
-            blocks.append([_safe(_advice(digest)), f"  {_safe(digest.advice.config)}"])
+            blocks.append([log_safe(_advice(digest)), f"  {log_safe(digest.advice.config)}"])
         elif digest.point.no_advice:
-            blocks.append([_safe(f"At {digest.name}: {digest.point.no_advice}")])
+            blocks.append([log_safe(f"At {digest.name}: {digest.point.no_advice}")])
     return "\n\n".join("\n".join(block) for block in [*blocks, [outline.tally]])
 
 
@@ -93,7 +95,7 @@ class _Screen:
         if not text:
             return []
         label = f"{outcome.upper()} " if outcome else ""
-        whole = self.text(label + _safe(text), style)
+        whole = self.text(label + log_safe(text), style)
         whole.stylize(_STYLES[outcome] if outcome else "", 0, len(label))
         width = max(self.width - indent, 10)
         lines = list(whole.wrap(self.console, width))
@@ -117,7 +119,7 @@ def _table(outline: Outline, screen: _Screen) -> list[Text]:
         rows.append(
             [d.name, d.point.solver.name, steps, d.residual.split(" (")[0], radius, d.label]
         )
-    cells = [[screen.text(_safe(cell)) for cell in row] for row in rows]
+    cells = [[screen.text(log_safe(cell)) for cell in row] for row in rows]
     widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
     widths[0] = max(min(widths[0], screen.width - sum(widths[1:]) - 10), 8)
     lines = [screen.blank]
@@ -162,7 +164,7 @@ def _cures(outline: Outline, screen: _Screen) -> list[Text]:
         # The line to paste is never wrapped.
         lines += [
             *screen.wrap(_advice(digest), 1),
-            screen.text(f"  {_safe(advice.config)}", "bold"),
+            screen.text(f"  {log_safe(advice.config)}", "bold"),
         ]
     if len(advised) > _ADVICE:
         more = count(len(advised) - _ADVICE, "more point")
@@ -185,5 +187,6 @@ def _advice(digest: Digest) -> str:
     return f"Advised setting at {digest.name}, verified on every sample:"
 
 
-def _safe(text: str) -> str:
+def log_safe(text: str) -> str:
+    """One printable line that neither a terminal nor GitHub's runner takes as a command."""
     return _RUNNER_COMMAND.sub(" ", clean(text))

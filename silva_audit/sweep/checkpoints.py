@@ -1,85 +1,60 @@
-"""A sweep's checkpoints: their order, their names, and whether they have changed."""
+"""A sweep's checkpoints: their order and their names."""
 
-import hashlib
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from importlib.machinery import PathFinder
-from os.path import commonpath
 from pathlib import Path
 
-from ..destination import stem_of
+from ..destination import Inputs, stem_of
 from ..errors import AuditError
-from ..installation import version
-from ..job import Job, file_of
 
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".tar", ".safetensors", ".bin")
 RESERVED = "sweep"
 
 
-def gather(paths: Iterable[Path]) -> list[Path]:
-    """The files named and those in the folders named, once each, with epoch 2 before epoch 10."""
-    found: dict[Path, Path] = {}
+def gather(paths: Iterable[Path], others: Inputs) -> list[Path]:
+    """The files named and those in the folders named, once each, with epoch 2 before epoch 10.
+
+    `others`, such as the data, may lie in those folders without being checkpoints.
+    """
+    found: dict[tuple[str | int, ...], Path] = {}
     for path in paths:
-        inside = [p for p in path.iterdir() if p.suffix in _SUFFIXES] if path.is_dir() else [path]
+        inside = [p for p in _listing(path) if p not in others] if path.is_dir() else [path]
         if not inside:
             raise AuditError(f"{path} holds no checkpoint ({', '.join(_SUFFIXES)})")
-        found |= {file.absolute(): file for file in inside}
+        found |= {_natural(file): file for file in inside}
+    return [found[key] for key in sorted(found, key=lambda key: (key[:-1], key[-1]))]
 
-    def natural(path: Path) -> list[str | int]:
-        return [
-            int(part) if i % 2 else part
-            for i, part in enumerate(re.split(r"(\d+)", str(path).lower()))
-        ]
 
-    return sorted(found.values(), key=natural)
+def _listing(folder: Path) -> list[Path]:
+    return [p for p in folder.iterdir() if p.suffix.lower() in _SUFFIXES and p.name[0] != "."]
+
+
+def _natural(path: Path) -> tuple[str | int, ...]:
+    """Words and numbers in turn; then the path itself, which tells `e01` from `e1`."""
+    whole = os.path.normpath(path.absolute())
+    parts = re.split(r"(\d+)", whole.lower())
+    return *(int(part) if i % 2 else part for i, part in enumerate(parts)), whole
 
 
 def names(paths: Sequence[Path]) -> list[tuple[str, str]]:
-    """Each checkpoint's label (its path from the common folder), and a stem that is its alone."""
-    root = commonpath([path.absolute().parent for path in paths])
-    labels = [path.absolute().relative_to(root) for path in paths]
+    """Each checkpoint's label, with as few folders as tell it apart, and a stem of its own."""
+    parts = [Path(os.path.normpath(path.absolute())).parts for path in paths]
+    labels: dict[int, Path] = {}
+    for depth in range(1, max(map(len, parts)) + 1):
+        tails = Counter(own[-depth:] for own in parts)
+        for k, own in enumerate(parts):
+            if k not in labels and tails[own[-depth:]] == 1:
+                labels[k] = Path(*own[1:][-depth:])
     counts = Counter(stem_of(path).lower() for path in paths)
-    taken, stems = {RESERVED}, []
-    for label in labels:
+    taken, named = {RESERVED}, []
+    for _, label in sorted(labels.items()):
         stem = stem_of(label)
         if counts[stem.lower()] > 1:
             stem = "-".join((*label.parent.parts, stem)) if label.parent.parts else label.name
         while stem.lower() in taken:
             stem += "_"
         taken.add(stem.lower())
-        stems.append(stem)
-    return [(label.as_posix(), stem) for label, stem in zip(labels, stems, strict=True)]
-
-
-def shared_digest(job: Job) -> str:
-    """All that decides a report besides the checkpoint: settings, data, code and versions."""
-    files = job.files[1:]
-    for spec in (job.factory, job.data):
-        if spec and ":" in spec and not file_of(spec):
-            package = PathFinder.find_spec(re.split(r"[.:]", spec)[0])
-            files += [Path(package.origin)] if package and package.origin else []
-    # Code imports its neighbours, so a change to any of those may change the model.
-    folders = [
-        (path.parent, "**/*.py" if path.stem == "__init__" else "*.py")
-        for path in files
-        if path.suffix == ".py"
-    ]
-    files += sorted({file for folder, pattern in folders for file in folder.glob(pattern)})
-    options = (job.data, job.target, job.factory, job.key, job.trust, job.input_shape)
-    described = (options, job.settings.model_dump_json(), version("silva-audit"), version("torch"))
-    return hashlib.sha256(repr((described, [digest(file) for file in files])).encode()).hexdigest()
-
-
-def digest(path: Path) -> str | None:
-    """A file's SHA-256; for a folder, that of its files' names, sizes and times."""
-    try:
-        if path.is_dir():
-            listing = [(p, p.stat().st_size, p.stat().st_mtime_ns) for p in sorted(path.rglob("*"))]
-            return hashlib.sha256(repr(listing).encode()).hexdigest()
-        if not path.is_file():
-            return None
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:
-        return None
+        named.append((label.as_posix(), stem))
+    return named

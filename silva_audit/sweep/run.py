@@ -1,40 +1,34 @@
-"""A sweep from end to end, with the ledger that lets it resume."""
+"""A sweep from end to end."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
-from ..destination import Destination, first_shared
-from ..errors import AuditError
-from ..job import Job
+from ..destination import Destination, Inputs
+from ..errors import AuditError, one_line, without_folders
+from ..job import Job, place_of
 from ..progress import Progress
-from ..render import write_atomically
-from ..report import EXIT_CODES
-from .checkpoints import RESERVED, digest, gather, names, shared_digest
-from .executors import Executor, Outcome
+from ..render import previous, write_atomically
+from ..report import EXIT_CODES, Report
+from .checkpoints import RESERVED, gather, names
+from .executors import Executor
+from .ledger import Ledger, digest
 from .table import Row, rows_of, summary_files
+from .worker import Outcome
 
-_LEDGER = ".sweep.json"
-
-
-@dataclass
-class Record:
-    """What a finished checkpoint's reports were made from, and their own digests."""
-
-    made_from: list[str | None]
-    rows: list[Row]
+_LEDGER = ".sweep.jsonl"
+_UNFINISHED = "not audited yet; run the sweep again to resume it"
 
 
 @dataclass
 class Entry:
-    """One checkpoint. `reused` says that its reports were already up to date."""
+    """One checkpoint. `source` is its digest; `reused` says that its reports were up to date."""
 
     label: str
-    job: Job
+    path: Path
     destination: Destination
+    source: str | None = None
     rows: list[Row] = field(default_factory=list)
     reused: bool = False
 
@@ -44,37 +38,21 @@ class Entry:
 
 
 class Sweep:
-    """`job` holds what the checkpoints share; its own model is ignored."""
+    """The checkpoints that `paths` name. `others` are the further files that the audits read."""
 
     def __init__(
-        self,
-        paths: Sequence[Path],
-        job: Job,
-        folder: Path,
-        formats: tuple[str, ...],
-        inputs: Sequence[Path] = (),
+        self, paths: Sequence[Path], folder: Path, formats: tuple[str, ...], others: Sequence[Path]
     ) -> None:
-        checkpoints = gather(paths)
-        inputs = (*checkpoints, *job.files[1:], *inputs)
+        self.folder, self.entries = folder, list[Entry]()
+        self.summaries = [folder / f"{RESERVED}.html", folder / f"{RESERVED}.csv"]
+        self._inputs, self._others = Inputs([*paths, *others]), others
+        with self.outdating():
+            checkpoints = gather(paths, Inputs(others))
+        self._inputs = Inputs([*checkpoints, *others])
         self.entries = [
-            Entry(
-                label,
-                replace(job, model=path),
-                Destination(folder, stem, formats, (path, *inputs[len(checkpoints) :])),
-            )
+            Entry(label, path, Destination(folder, stem, formats, self._inputs, place_of(path)))
             for path, (label, stem) in zip(checkpoints, names(checkpoints), strict=True)
         ]
-        self.folder = folder
-        self.summaries = [folder / f"{RESERVED}.html", folder / f"{RESERVED}.csv"]
-        written = [
-            *self.summaries,
-            *(path for entry in self.entries for path in entry.destination.paths),
-        ]
-        if clash := first_shared(written, inputs):
-            raise AuditError(f"the sweep would overwrite the input {clash}; pass another --out")
-        self._shared = shared_digest(job)
-        self._ledger_format = TypeAdapter(dict[str, Record])
-        self._ledger: dict[str, Record] = {}
 
     @property
     def exit_code(self) -> int:
@@ -84,53 +62,66 @@ class Sweep:
             return 2
         return next(EXIT_CODES[v] for v in ("fail", "inconclusive", "pass") if v in verdicts)
 
-    def run(self, executor: Executor, progress: Progress, fresh: bool = False) -> None:
-        """Audit what has changed. However it ends, the summary shows only what is known to hold."""
-        with contextlib.suppress(OSError, ValueError):  # Without a ledger, everything is redone.
-            self._ledger = (
-                {}
-                if fresh
-                else self._ledger_format.validate_json((self.folder / _LEDGER).read_bytes())
-            )
-        sources = {entry.label: digest(entry.job.model) for entry in self.entries}
-        for entry in self.entries:
-            record = self._ledger.get(entry.label)
-            if record and record.made_from == self._made_from(entry, sources[entry.label]):
-                entry.rows, entry.reused = record.rows, True
-        pending = [entry for entry in self.entries if not entry.reused]
-        self._summarise()
+    @contextlib.contextmanager
+    def outdating(self) -> Iterator[None]:
+        """After an error in the block, the files show only what is known to hold."""
         try:
-            progress("Auditing checkpoints", 0, len(pending))
-            outcomes = executor.run([entry.job for entry in pending]) if pending else ()
-            for done, (index, outcome) in enumerate(outcomes, 1):
-                self._finish(pending[index], outcome, sources[pending[index].label])
-                progress("Auditing checkpoints", done, len(pending))
-        finally:
-            for entry in pending:
+            yield
+        except BaseException as error:
+            reason = without_folders(one_line(error), [*self._others, self.folder])
+            for entry in self.entries:
                 if not entry.rows:
-                    entry.destination.outdate("the sweep ended before this checkpoint was audited")
-            self._summarise()
+                    entry.destination.outdate(reason)
+            with contextlib.suppress(AuditError):  # The first error is the one to tell.
+                if any(path.exists() for path in self.summaries):
+                    self._summarise(f"not audited: {reason}")
+            raise
 
-    def _made_from(self, entry: Entry, source: str | None) -> list[str | None]:
-        return [self._shared, source, *map(digest, entry.destination.paths)]
+    def run(self, job: Job, executor: Executor, progress: Progress, fresh: bool = False) -> None:
+        """Audit what has changed. `job` holds what the checkpoints share; its model is ignored."""
+        reports = [path for entry in self.entries for path in entry.destination.paths]
+        self._inputs.refuse([*self.summaries, *reports])
+        ledger = Ledger(self.folder / _LEDGER, job)
+        for done, entry in enumerate(self.entries):
+            progress("Reading checkpoints", done, len(self.entries))
+            entry.source = digest(entry.path)
+            entry.rows = [] if fresh else _up_to_date(entry, ledger)
+            entry.reused = bool(entry.rows)
+        if pending := [entry for entry in self.entries if not entry.reused]:
+            self._summarise()  # So that a kill leaves no older pass in the summary.
+            progress("Auditing checkpoints", 0, len(pending))
+            outcomes = executor.run([replace(job, model=entry.path) for entry in pending])
+            for done, (index, outcome) in enumerate(outcomes, 1):
+                _finish(pending[index], outcome, ledger)
+                progress("Auditing checkpoints", done, len(pending))
+        self._summarise()
 
-    def _finish(self, entry: Entry, outcome: Outcome, source: str | None) -> None:
-        if isinstance(outcome, str):
-            entry.destination.outdate(outcome)
-            entry.rows = rows_of(entry.label, outcome, None)
-            return
-        page = next((p.name for p in entry.destination.write(outcome) if p.suffix == ".html"), None)
-        entry.rows = rows_of(entry.label, outcome, page)
-        self._ledger[entry.label] = Record(self._made_from(entry, source), entry.rows)
-        write_atomically(
-            {self.folder / _LEDGER: self._ledger_format.dump_json(self._ledger).decode()}
-        )
+    def _summarise(self, otherwise: str = _UNFINISHED) -> None:
+        rows = [row for e in self.entries for row in e.rows or rows_of(e.label, otherwise, None)]
+        texts = summary_files(rows or rows_of("the sweep", otherwise, None))
+        files = zip(self.summaries, texts, strict=True)
+        write_atomically({path: text for path, text in files if path not in self._inputs})
 
-    def _summarise(self) -> None:
-        unfinished = "not audited yet; run the sweep again to resume it"
-        rows = [
-            row
-            for entry in self.entries
-            for row in entry.rows or rows_of(entry.label, unfinished, None)
-        ]
-        write_atomically(dict(zip(self.summaries, summary_files(rows), strict=True)))
+
+def _up_to_date(entry: Entry, ledger: Ledger) -> list[Row]:
+    """Reports that an error set aside come back if they still hold: a typo costs no audit."""
+    paths = entry.destination.paths
+    found = [path if path.exists() else previous(path) for path in paths]
+    rows = ledger.rows(entry.label, entry.source, found)
+    for source, path in zip(found, paths, strict=True) if rows else ():
+        if source != path:
+            source.replace(path)
+            previous(path.with_suffix(".txt")).unlink(missing_ok=True)
+    return rows
+
+
+def _finish(entry: Entry, outcome: Outcome, ledger: Ledger) -> None:
+    if outcome.error:
+        entry.destination.outdate(outcome.error)
+        entry.rows = rows_of(entry.label, outcome.error, None)
+        return
+    report = Report.model_validate_json(outcome.report)
+    paths = entry.destination.write(report)
+    page = next((path.name for path in paths if path.suffix == ".html"), None)
+    entry.rows = rows_of(entry.label, report, page)
+    ledger.add(entry.label, entry.source, entry.destination.paths, outcome.read, entry.rows)

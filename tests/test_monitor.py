@@ -1,0 +1,240 @@
+import copy
+import warnings
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torchdeq
+from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
+
+from silva_audit import AuditError, Settings, audit, mark, watch
+from silva_networks import SILVACortexLayer, SolverConfig
+from silva_networks.solvers import ConvergenceWarning
+
+WIDTH = 8
+KINDS = ["silva", "torchdeq", "marked"]
+
+
+class Net(nn.Module):
+    """z = tanh(body(z) + x), solved in one of the three ways that `watch` sees."""
+
+    def __init__(self, kind, body, solver="picard"):
+        super().__init__()
+        self.kind, self.head = kind, nn.Sequential(nn.Dropout(0.2), nn.Linear(WIDTH, 1))
+        if kind == "silva":
+            self.point = SILVACortexLayer(
+                input_encoder=nn.Identity(),
+                activation=nn.Identity(),
+                state_network=body,
+                normalize=False,
+                config=SolverConfig(solver, alpha=1.0, max_iter=30, tol=1e-5, stop_mode="relative"),
+            )
+        else:
+            self.body = body
+        if kind == "torchdeq":
+            self.point = torchdeq.get_deq(f_solver="fixed_point_iter", f_max_iter=30, f_tol=1e-5)
+
+    def forward(self, x):
+        def f(z):
+            return torch.tanh(self.body(z) + x)
+
+        if self.kind == "silva":
+            return self.head(self.point(x))
+        z = start = torch.zeros_like(x)
+        if self.kind == "torchdeq":
+            return self.head(self.point(f, start)[0][-1])
+        for _ in range(30):
+            z = f(z)
+        return self.head(mark(f, start, z, iterations=30, name="point"))
+
+
+def scaled(gain):
+    body = nn.Linear(WIDTH, WIDTH, bias=False)
+    body.weight.data = gain * torch.eye(WIDTH)
+    return body
+
+
+def train(model, steps=5):
+    optimiser = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(steps):
+        optimiser.zero_grad()
+        model(torch.randn(6, WIDTH)).square().mean().backward()
+        optimiser.step()
+
+
+BODIES = {
+    "plain": lambda: scaled(0.5),
+    "dropout": lambda: nn.Sequential(scaled(0.5), nn.Dropout(0.3)),
+    "batch norm": lambda: nn.Sequential(nn.BatchNorm1d(WIDTH), scaled(0.1)),
+    "spectral norm": lambda: nn.Sequential(spectral_norm(nn.Linear(WIDTH, WIDTH)), scaled(0.5)),
+    "old spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(WIDTH, WIDTH)),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_is_the_same_bit_for_bit(kind, body):
+    ends = []
+    for watched in (False, True):
+        torch.manual_seed(1)
+        model = Net(kind, BODIES[body]())
+        with watch(model, every=2) if watched else nullcontext() as monitor:
+            train(model)
+        ends.append([*model.state_dict().values(), torch.get_rng_state()])
+    assert all(map(torch.equal, *ends))
+    assert list(monitor.frame.step) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_frame_and_the_flat_dict_hold_the_true_figures(kind):
+    model, x = Net(kind, scaled(0.5)), torch.randn(6, WIDTH)
+    z = torch.zeros_like(x)
+    for _ in range(100):
+        z = torch.tanh(0.5 * z + x)
+    with watch(model, every=3) as monitor:
+        for _ in range(7):
+            model(x)
+    model(x)
+    frame = monitor.frame
+    assert list(frame.point) == ["point"] * 7
+    assert frame.residual.max() < 1e-4 and frame.iterations.between(5, 30).all()
+    assert list(frame.dropna().step) == [0, 3, 6]
+    radius = (0.5 * (1 - z**2)).max().item()
+    assert list(frame.dropna().damped_radius) == pytest.approx([radius] * 3, abs=1e-2)
+    last = frame.iloc[-1]
+    assert monitor.metrics() == {
+        f"silva/point/{name}": last[name] for name in ("residual", "iterations", "damped_radius")
+    }
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_trouble_warns_once_at_its_first_step(kind, tmp_path):
+    body = scaled(0.5)
+    model, x = Net(kind, body), 0.01 * torch.randn(6, WIDTH)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        with watch(model, every=1) as monitor:
+            for gain in (0.5, 0.5, -0.995, -0.995, -1.02, -1.02):
+                body.weight.data = gain * torch.eye(WIDTH)
+                model(x)
+        messages = [str(w.message).split(":")[0] for w in caught if "At step" in str(w.message)]
+    assert messages == [
+        "At step 2, point is near instability",
+        "At step 2, point is not converging",
+        "At step 4, point is unstable",
+    ]
+    monitor.save(tmp_path / "run.html")
+    assert "First failure: step 2, at point." in (tmp_path / "run.html").read_text()
+
+
+def test_anderson_past_the_limit_of_plain_iteration_is_not_called_a_failure():
+    model = Net("silva", scaled(-1.2), "anderson")
+    with pytest.warns(ConvergenceWarning, match="under plain iteration"), watch(model) as monitor:
+        model(0.01 * torch.randn(6, WIDTH))
+    assert list(monitor.frame.verdict) == ["inconclusive"]
+
+
+def test_a_radius_that_cannot_be_measured_says_why():
+    model = Net("silva", BODIES["dropout"]())
+    with pytest.warns(ConvergenceWarning) as caught, watch(model):
+        model(torch.randn(6, WIDTH))
+    assert any("no measurable radius: two calls of f" in str(w.message) for w in caught)
+
+
+def test_a_state_that_is_not_finite_is_recorded(tmp_path):
+    model, x = Net("silva", scaled(0.5)), torch.randn(6, WIDTH)
+    x[2] = torch.nan
+    with pytest.warns(ConvergenceWarning) as caught, watch(model) as monitor:
+        model(x), model(x)
+    assert any("residual is not finite" in str(w.message) for w in caught)
+    assert list(monitor.frame.verdict) == ["fail", "fail"]
+    monitor.save(tmp_path / "run.html")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", KINDS)
+def test_autocast_raises_no_false_alarm(kind, dtype):
+    model = Net(kind, scaled(-0.6))
+    with watch(model, every=2) as monitor, torch.autocast("cpu", torch.bfloat16):
+        for _ in range(3):
+            model(0.1 * torch.randn(6, WIDTH, dtype=dtype))
+    assert set(monitor.frame.verdict) == {"pass"}
+    assert monitor.metrics()["silva/point/damped_radius"] == pytest.approx(0.6, abs=0.02)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_under_autocast_is_the_same(kind):
+    ends = []
+    for watched in (False, True):
+        torch.manual_seed(1)
+        model = Net(kind, nn.Linear(WIDTH, WIDTH))
+        with watch(model, every=2) if watched else nullcontext():
+            for _ in range(3):
+                with torch.autocast("cpu", torch.bfloat16):
+                    loss = model(torch.randn(6, WIDTH)).float().square().mean()
+                loss.backward()
+        ends.append([p.grad for p in model.parameters()])
+    assert all(map(torch.equal, *ends))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_validation_in_inference_mode_puts_the_radius_off(kind):
+    model, x = Net(kind, scaled(0.5)), torch.randn(6, WIDTH)
+    with watch(model, every=100) as monitor:
+        with torch.inference_mode():
+            model.eval()(x)
+        model.train()(x)
+    frame = monitor.frame
+    assert (list(frame.training), list(frame.damped_radius.notna())) == ([False, True],) * 2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_saving_copying_and_auditing_inside_the_block(kind, tmp_path):
+    model, x = Net(kind, scaled(0.5)).eval(), torch.randn(6, WIDTH)
+    outside = audit(model, x, effort="quick")
+    with watch(model) as monitor:
+        expected = model(x)
+        # TorchDEQ's cores cannot be pickled, watched or not.
+        torch.save(model.state_dict() if kind == "torchdeq" else model.head, tmp_path / "a.pt")
+        if kind == "silva":
+            torch.save(model.point, tmp_path / "b.pt")
+            assert b"silva_audit" not in (tmp_path / "b.pt").read_bytes()
+        twin = copy.deepcopy(model)
+        inside = audit(model, x, effort="quick")
+        model(x)
+    assert inside.to_dict()["points"] == outside.to_dict()["points"]
+    assert inside.verdict == "pass"
+    assert torch.equal(twin(x), expected)
+    assert len(monitor.frame) == 2
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_another_model_in_the_block_is_left_out_and_settings_hold():
+    model, other = Net("silva", scaled(0.5)), Net("silva", scaled(0.5))
+    with (
+        pytest.warns(ConvergenceWarning, match="is unstable"),
+        watch(model, settings=Settings(max_radius=0.1)) as monitor,
+    ):
+        other(torch.randn(6, WIDTH)), model(torch.randn(6, WIDTH))
+    assert len(monitor.frame) == 1
+
+
+def test_a_healthy_timeline_and_an_empty_one(tmp_path):
+    model = Net("silva", scaled(0.5))
+    with watch(model) as monitor:
+        monitor.save(tmp_path / "empty.html")
+        assert monitor.frame.empty and monitor.metrics() == {}
+        train(model)
+    monitor.save(tmp_path / "run.html")
+    assert "Nothing was judged" in (tmp_path / "empty.html").read_text()
+    assert "Nothing failed along the run" in (tmp_path / "run.html").read_text()
+
+
+@pytest.mark.parametrize("arguments", [(torch.tanh,), (nn.Tanh(), 0), (nn.Tanh(), "5")])
+def test_bad_arguments(arguments):
+    with pytest.raises(AuditError, match="watch takes"), watch(*arguments):
+        pass

@@ -1,0 +1,362 @@
+import contextlib
+import csv
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from torch import nn
+
+from silva_audit.destination import Inputs
+from silva_audit.errors import AuditError, without_folders
+from silva_audit.sweep import Processes, checkpoints
+from silva_audit.sweep.worker import Outcome
+from tests.cli.running import (
+    COMMAND,
+    FACTORY,
+    enter,
+    layer,
+    names,
+    run,
+    save,
+    timeless,
+    wait_until,
+)
+
+# A checkpoint's first bias says what loading it does: 7 crashes, and 8 waits for the file `go`.
+SCRIPTED = f"""{FACTORY}
+import os, time
+from pathlib import Path
+
+def act(model, _):
+    print("noise on standard output")
+    cue = model.input_encoder.bias[0].item()
+    if cue == 7:
+        os._exit(0)
+    if cue == 8:
+        Path(f"waiting-{{os.getpid()}}").touch()
+        while not Path("go").exists():
+            time.sleep(0.02)
+
+def scripted():
+    model = build()
+    model.register_load_state_dict_post_hook(act)
+    return model
+"""
+WEIGHTS = ("run", "--model", "net.py:scripted", "--quick")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    enter(tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def audited(monkeypatch):
+    """Runs a sweep's audits in this process, which is quicker, and lists their checkpoints."""
+    seen = []
+
+    def here(self, jobs):
+        for index, job in reversed(list(enumerate(jobs))):
+            seen.append(job.model.name)
+            try:
+                yield index, Outcome(job.run(give_up=pytest.fail).model_dump_json())
+            except AuditError as error:
+                yield index, Outcome(error=without_folders(str(error), job.files))
+
+    monkeypatch.setattr(Processes, "run", here)
+    return seen
+
+
+def table(out="reports"):
+    with Path(out, "sweep.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def verdicts(out="reports"):
+    return [(row["checkpoint"], row["verdict"]) for row in table(out)]
+
+
+def scripted_run(*cues):
+    Path("net.py").write_text(SCRIPTED)
+    Path("run").mkdir()
+    for epoch, cue in enumerate(cues):
+        model = layer(gain=0.3 + 0.05 * epoch)
+        model.input_encoder.bias.data[0] = cue
+        torch.save(model.state_dict(), f"run/e{epoch}.pt")
+
+
+def waiting():
+    return [psutil.Process(int(path.name.split("-")[1])) for path in Path().glob("waiting-*")]
+
+
+def has_ended(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+@contextlib.contextmanager
+def started(*command, **options):
+    with subprocess.Popen(list(map(str, command)), **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_a_run_is_in_natural_order_with_its_first_failure_marked(audited):
+    for epoch, steps in ((10, 2), (2, 100), (100, 2), (1, 100)):
+        save(f"run/epoch{epoch}.pt", max_iter=steps)
+    Path("run/notes.txt").touch(), Path("run/._epoch1.pt").touch()
+    torch.save(torch.randn(3, 4), "run/x.pt")
+    result = run("sweep", "run", "run/epoch2.pt", "--data", "run/x.pt", "--quick")
+    assert result.code == 1 and "Checkpoints: 2 pass, 2 fail." in result.out
+    assert verdicts() == [
+        ("epoch1.pt", "pass"),
+        ("epoch2.pt", "pass"),
+        ("epoch10.pt", "fail"),
+        ("epoch100.pt", "fail"),
+    ]
+    assert "First failure: epoch10.pt" in Path("reports/sweep.html").read_text()
+    run("run/epoch10.pt", "--data", "run/x.pt", "--quick", "--out", "alone")
+    assert timeless("alone/epoch10.json") == timeless("reports/epoch10.json")
+    (point,) = timeless("alone/epoch10.json")["points"]
+    assert float(table()[2]["residual"]) == max(point["residual"])
+
+
+@pytest.mark.parametrize(
+    ("files", "code"), [("good", 0), ("good mlp", 3), ("bad mlp", 1), ("bad empty good", 2)]
+)
+def test_the_exit_code(files, code, audited):
+    save("good"), save("bad", max_iter=2), save("mlp", nn.Linear(4, 2)), Path("empty").touch()
+    assert run("sweep", *files.split(), "--quick", "--format", "json").code == code
+    assert [name for name, _ in verdicts()] == files.split()
+
+
+def test_only_what_changed_is_redone(audited):
+    def redone(*flags):
+        audited.clear()
+        run("sweep", "run", "--data", "x.pt", "--quick", "--format", "json", *flags)
+        return sorted(audited)
+
+    save("run/a.pt"), save("run/b.pt"), torch.save(torch.randn(3, 4), "x.pt")
+    both = ["a.pt", "b.pt"]
+    assert redone() == both
+    first = table()
+    Path("run/a.pt").touch()
+    assert redone() == [] and table() == first
+    save("run/b.pt", max_iter=2)
+    assert redone() == ["b.pt"] and verdicts()[1] == ("b.pt", "fail")
+    Path("reports/a.json").write_text("{")
+    assert redone() == ["a.pt"]
+    ledger = Path("reports/.sweep.jsonl")
+    ledger.write_bytes(ledger.read_bytes()[:-20])
+    assert redone() == ["a.pt"]
+    assert redone() == []
+    torch.save(torch.randn(3, 4), "x.pt")
+    assert redone() == both
+    assert redone("--fresh") == both
+    assert redone("--max-radius", "0.9") == both
+
+
+def test_a_change_to_what_the_factory_imports_or_reads_is_seen():
+    Path("parts").mkdir()
+    Path("parts/budget.py").write_text("STEPS = int(open('steps.txt').read())")
+    Path("steps.txt").write_text("100")
+    Path("net.py").write_text("from parts.budget import STEPS" + FACTORY.replace("100", "STEPS"))
+    torch.save(layer().state_dict(), "a.pt")
+    line = ["sweep", "a.pt", "--model", "net.py:build", "--quick", "--format", "json"]
+    assert run(*line).code == 0
+    Path("train.py").touch()
+    assert "1 already up to date" in run(*line).out
+    Path("steps.txt").write_text("2")
+    assert run(*line).code == 1
+    Path("parts/budget.py").write_text("STEPS = 100")
+    assert run(*line).code == 0
+
+
+def test_an_error_before_any_audit_leaves_no_pass_and_costs_no_audit(audited):
+    save("run/a.pt")
+    run("sweep", "run")
+    before = names()
+    assert run("sweep", "run", "--select", "unstabel").refused("unstabel")
+    assert verdicts() == [("a.pt", "error")] and "a.json" not in names()
+    assert run("sweep", "run").code == 0
+    assert (names(), audited) == (before, ["a.pt"])
+    Path("run/a.pt").unlink()
+    assert run("sweep", "run").refused("holds no checkpoint")
+    assert verdicts() == [("the sweep", "error")]
+
+
+def test_a_checkpoint_that_goes_bad_loses_its_pass_and_leaks_no_folder(audited, tmp_path):
+    path = save(tmp_path / "jane doe" / "a.pt")
+    run("sweep", path)
+    path.write_bytes(b"")
+    assert run("sweep", path).code == 2
+    assert "a.json" not in names() and table()[0]["message"].startswith("a.pt ")
+    assert not any("jane" in path.read_text() for path in Path("reports").iterdir())
+
+
+def test_no_input_is_overwritten(audited):
+    save("a.pt")
+    Path("sweep.csv").write_text("1,2,3,4\n")
+    assert run("sweep", "a.pt", "--data", "sweep.csv", "--out", ".").refused("is an input")
+    assert Path("sweep.csv").read_text() == "1,2,3,4\n"
+
+
+def test_checkpoints_with_one_stem_get_a_report_each(audited):
+    paths = ["x/a/best.pt", "x/b/best.pt", "y/b/best.pt", "x/a/best.ckpt", "x/sweep.pt"]
+    assert run("sweep", *map(save, paths), "--quick").code == 0
+    rows = table()
+    labels = ["best.ckpt", "a/best.pt", "x/b/best.pt", "sweep.pt", "y/b/best.pt"]
+    assert [row["checkpoint"] for row in rows] == labels
+    pages = {row["report"] for row in rows}
+    assert len(pages) == 5 and pages < set(names()) - {"sweep.html"}
+
+
+def test_names_stay_text_in_a_spreadsheet_a_page_and_a_log(audited, monkeypatch):
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary.md")
+    Path("run").mkdir()
+    for name in ("=1+1", "@SUM(1)", "-2", '+a,"b', "<img src=x>", "a\r=2", "a\n::stop-commands::x"):
+        Path(f"run/{name}.pt").touch()
+    result = run("sweep", "run")
+    assert len(table()) == 7
+    cells = [cell for row in table() for cell in row.values()]
+    assert not any(cell.startswith(tuple("=+-@")) for cell in cells)
+    assert "<img src=x>" not in Path("reports/sweep.html").read_text()
+    assert "\n::stop" not in result.out and result.out.count("\n::error ") == 7
+    assert "    Checkpoints: 7 error." in Path("summary.md").read_text()
+
+
+def test_work_grows_in_step_with_the_number_of_checkpoints(monkeypatch):
+    run(save("a.pt"), "--quick", "--format", "json")
+    outcome = Outcome(Path("reports/a.json").read_text())
+    monkeypatch.setattr(Processes, "run", lambda _, jobs: enumerate([outcome] * len(jobs)))
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+
+    def calls(count):
+        made = 0
+
+        def tally(*_):
+            nonlocal made
+            made += 1
+
+        sys.setprofile(tally)
+        try:
+            for _ in ("first", "resumed"):
+                run("sweep", *(f"e{k}.pt" for k in range(count)), "--out", count, "--format=json")
+        finally:
+            sys.setprofile(None)
+        return made
+
+    _, few, more, most = map(calls, (1, 20, 40, 80))
+    assert most - more < 2.1 * (more - few)
+
+
+def test_natural_order_holds_across_folders_and_spellings():
+    paths = [Path(p) for p in ("s10/m.pt", "s9/m.pt", "e1", "e01", "e1.pt", "./x/../e1")]
+    found = checkpoints.gather(paths, Inputs([]))
+    assert [label for label, _ in checkpoints.names(found)] == [
+        "e01",
+        "e1",
+        "e1.pt",
+        "s9/m.pt",
+        "s10/m.pt",
+    ]
+
+
+def test_a_crash_or_a_timeout_costs_only_its_own_checkpoint():
+    scripted_run(7, 0, 8, 0)
+    assert run("sweep", *WEIGHTS, "--jobs", 1, "--timeout", 3).code == 2
+    assert [verdict for _, verdict in verdicts()] == ["error", "pass", "error", "pass"]
+    assert "died" in table()[0]["message"] and "timeout" in table()[2]["message"]
+    assert not psutil.Process().children()
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
+def test_an_interrupted_sweep_leaves_no_worker_and_resumes(ending, audited):
+    scripted_run(0, 8, 0)
+    with started(
+        *COMMAND,
+        *("sweep", *WEIGHTS, "--jobs", 1),
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as sweep:
+        (worker,) = wait_until(waiting)
+        wait_until(Path("reports/.sweep.jsonl").read_text)
+        sweep.send_signal(ending)
+        assert b"Traceback" not in sweep.communicate(timeout=60)[1]
+    assert sweep.returncode == (-ending if ending == signal.SIGKILL else 130)
+    wait_until(lambda: has_ended(worker))
+    assert verdicts()[1:] == [("e1.pt", "error"), ("e2.pt", "error")]
+    Path("go").touch()
+    assert run("sweep", *WEIGHTS).code == 0
+    assert sorted(audited) == ["e1.pt", "e2.pt"]
+
+
+@contextlib.contextmanager
+def cluster(workers):
+    """A real scheduler and workers. Every listener is on the loopback address."""
+    dask = [sys.executable, "-m", "dask"]
+    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    local += ["--scheduler-file", Path("scheduler.json").absolute()]
+    with contextlib.ExitStack() as stack:
+        scheduler = stack.enter_context(started(*dask, "scheduler", "--port", 0, *local))
+        wait_until(Path("scheduler.json").exists)
+        address = wait_until(lambda: Path("scheduler.json").read_text().partition('"tcp://')[2])
+        # The workers start elsewhere, as they would on another machine.
+        Path("node").mkdir()
+        worker = [*dask, "worker", "--nthreads", 1, "--no-nanny", "--local-directory", ".", *local]
+        nodes = [stack.enter_context(started(*worker, cwd="node")) for _ in range(workers)]
+        yield f"tcp://{address.split(chr(34))[0]}", scheduler, nodes
+
+
+def test_dask_loses_a_worker_and_nothing_else_and_gives_the_local_numbers():
+    scripted_run(8, 8, 7, 0)
+    with (
+        cluster(workers=2) as (address, scheduler, nodes),
+        started(*COMMAND, "sweep", *WEIGHTS, "--scheduler", address, "--out", "dask") as sweep,
+    ):
+        audit = wait_until(waiting)[0]
+        for process in (scheduler, *nodes):
+            sockets = psutil.Process(process.pid).net_connections()
+            assert {s.laddr.ip for s in sockets if s.status == "LISTEN"} <= {"127.0.0.1"}
+        (victim,) = (node for node in nodes if node.pid == audit.ppid())
+        victim.kill()
+        wait_until(lambda: has_ended(audit))
+        Path("go").touch()
+        assert sweep.wait(120) == 2
+        assert [node.poll() is None for node in nodes].count(True) == 1
+    assert [verdict for _, verdict in verdicts("dask")] == ["pass", "pass", "error", "pass"]
+    assert len(Path("dask/.sweep.jsonl").read_text().splitlines()) == 3
+    assert run("sweep", *WEIGHTS, "--jobs", 2).code == 2
+    assert table("dask") == table()
+    for name in ("e0.json", "e1.json", "e3.json"):
+        assert timeless(f"dask/{name}") == timeless(f"reports/{name}")
+
+
+def test_a_scheduler_that_goes_away_is_one_error(monkeypatch):
+    scripted_run(8)
+    monkeypatch.setenv("DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT", "2s")
+    with cluster(workers=1) as (address, scheduler, _):
+        line = [*COMMAND, "sweep", *WEIGHTS, "--scheduler", address]
+        with started(*line, stderr=subprocess.PIPE, text=True) as sweep:
+            wait_until(waiting)
+            scheduler.kill()
+            error = sweep.communicate(timeout=60)[1]
+    assert sweep.returncode == 2
+    assert error == "Error: the scheduler went away; run the sweep again to resume it\n"
+
+
+def test_scheduler_errors(monkeypatch):
+    save("a.pt")
+    assert run("sweep", "a.pt", "--scheduler", "nowhere://", "--jobs", 2).refused("exclude")
+    assert run("sweep", "a.pt", "--scheduler", "nowhere://").refused("cannot reach")
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    assert run("sweep", "a.pt", "--scheduler", "nowhere://").refused("extra `cluster`")
