@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from silva_networks.solvers import observing
+
 from .errors import AuditError
 from .snapshot import Snapshot
 
@@ -22,18 +24,23 @@ TURN = threading.RLock()
 
 
 @contextmanager
-def isolated(seed: int, timeout: float | None) -> Iterator[None]:
-    """Seeded, in full precision, with autograd available, uncompiled, and without warnings."""
+def isolated(seed: int, timeout: float | None) -> Iterator[set[str]]:
+    """Seeded, in full precision, with autograd available, uncompiled, and without warnings.
+
+    Yields notes for the report, on what that changed inside the model.
+    """
     with TURN, ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
+        stack.enter_context(observing(None))  # The audit's own solves are not for a `watch`.
         stack.enter_context(own_randomness(seed))
         stack.enter_context(full_precision())
+        notes = stack.enter_context(_without_inner_autocast())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(deadline(timeout))
-        yield
+        yield notes
 
 
 def _gpus() -> list[int]:
@@ -88,6 +95,24 @@ def full_precision() -> Iterator[None]:
     finally:
         for switch, precision in zip(switches, before, strict=True):
             switch.fp32_precision = precision
+
+
+@contextmanager
+def _without_inner_autocast() -> Iterator[set[str]]:
+    """Keep a model from turning autocast on again, in this thread. torch has no switch for it."""
+    notes, thread, switch = set[str](), threading.get_ident(), torch.set_autocast_enabled
+
+    def stay_off(*arguments: Any) -> None:
+        if arguments[-1] and threading.get_ident() == thread:
+            notes.add("its own autocast was off for the audit")
+        else:
+            switch(*arguments)
+
+    vars(torch)["set_autocast_enabled"] = stay_off
+    try:
+        yield notes
+    finally:
+        vars(torch)["set_autocast_enabled"] = switch
 
 
 class _Overdue(BaseException):
