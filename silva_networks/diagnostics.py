@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .jacobian import Jacobian, plain_attention
+from .jacobian import Jacobian, plain_attention, recorded
 from .krylov import MEMORY, Gauge, extents
 from .samples import Leading
 
@@ -95,8 +95,7 @@ def hutchinson_jacobian_norm(f: Map, z: Tensor, samples: int = 8, squared: bool 
         raise ValueError(f"samples must be 1 or more, not {samples}")
     differentiable = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.enable_grad(), plain_attention():
-        leaf = z.detach().clone().requires_grad_()
-        fz = f(leaf.clone())
+        fz, leaf = recorded(f, z)
         total = leaf.new_zeros((), dtype=torch.promote_types(z.dtype, torch.float32))
         for _ in range(samples if fz.requires_grad else 0):
             (row,) = torch.autograd.grad(

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from .samples import Leading, Samples
 
@@ -117,9 +119,7 @@ class Jacobian:
                 self._f(self.z)
             self._vjp = lambda u: transposed(u, create_graph=False)[0]
         elif route == "autograd":
-            with torch.enable_grad():
-                leaf = self.z.clone().requires_grad_()
-                self._vjp = pullback(self._f(leaf), leaf)
+            self._vjp = pullback(*recorded(self._f, self.z))
         else:
             self._vjp, self._jvp = _no_vjp, self._central_difference
 
@@ -148,9 +148,10 @@ class Jacobian:
     def _double_backward(self) -> Map:
         """J v as the derivative of the linear map u -> J^T u."""
         with torch.enable_grad(), plain_attention():
-            leaf = self.z.clone().requires_grad_()
-            u = torch.zeros_like(leaf, requires_grad=True)
-            return pullback(torch.autograd.grad(self._f(leaf), leaf, u, create_graph=True)[0], u)
+            u = torch.zeros_like(self.z, requires_grad=True)
+            return pullback(
+                torch.autograd.grad(*recorded(self._f, self.z), u, create_graph=True)[0], u
+            )
 
     @torch.no_grad()
     def _central_difference(self, v: Tensor) -> Tensor:
@@ -158,6 +159,31 @@ class Jacobian:
         ratio = typical_entry(self.z, samples) / typical_entry(v, samples)
         step = samples.spread(difference_step(v.dtype) * ratio).to(v.dtype)
         return (self._f(self.z + step * v) - self._f(self.z - step * v)) / (2 * step)
+
+
+class _Thawing(TorchFunctionMode):
+    """Copies tensors that were made in inference mode, which autograd refuses to keep."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(
+            Tensor, lambda t: t.clone() if t.is_inference() else t, (args, kwargs or {})
+        )
+        return func(*args, **kwargs)
+
+
+def recorded(f: Map, z: Tensor) -> tuple[Tensor, Tensor]:
+    """f(z) with its autograd graph, and the copy of z that is the graph's leaf."""
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = z.detach().clone().requires_grad_()
+        try:
+            return f(leaf.clone()), leaf
+        except RuntimeError as error:
+            if "Inference tensors" not in str(error):
+                raise
+        with _Thawing():
+            return f(leaf.clone()), leaf
 
 
 def pullback(output: Tensor, leaf: Tensor) -> Map:

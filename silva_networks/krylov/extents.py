@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..samples import Samples
+from ..samples import Samples, row_norms
 from .arnoldi import MEMORY, Operator
 from .dense import dense_extent
 from .eigen import Outermost, outermost
@@ -132,10 +132,26 @@ class _Task:
                 precision=degree * self.precision,
                 generator=torch.Generator().manual_seed(self.seed),
             )
-            found.value[:, group], found.error[:, group] = _root(searched, degree)
+            value, error = _root(searched, degree)
+            error = torch.maximum(error, self._unseen_rounding(operator, rows, value))
+            found.value[:, group], found.error[:, group] = value, error
             found.methods.add("arnoldi")
             for i in self._leading(group):
                 found.eigenvalues[int(group[i])] = searched.ritz_values[i], searched.residuals[i]
+
+    def _unseen_rounding(self, operator: Operator, rows: Tensor, value: Tensor) -> Tensor:
+        """A Krylov space can miss how far from normal A is, but |A| >> rho(A) gives it away.
+
+        Rounding then moves A by precision |A|, and the eigenvalue about |A| / rho times as far.
+        """
+        vector = torch.randn(rows.shape[1], generator=torch.Generator().manual_seed(self.seed))
+        image, gains = vector.to(rows).expand_as(rows), []
+        for _ in range(2):
+            image = operator(torch.nn.functional.normalize(image, dim=1))
+            gains.append(row_norms(image).cpu())
+        slopes = torch.tensor([gauge.slope for gauge in self.gauges])[:, None]
+        norm = slopes * torch.maximum(*gains).nan_to_num(0)
+        return 4 * self.precision * norm**2 / value.abs().clamp(min=0.05).nan_to_num(1)
 
     def form(self, index: Tensor) -> None:
         """By forming each sample's matrix."""

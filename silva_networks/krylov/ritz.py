@@ -25,6 +25,8 @@ _RISK = 0.1
 """Of the error bar. The inequality is slack, so misses are far rarer than this."""
 _RISK_AT_LIMIT = 1e-3
 """Of an eigenvalue beyond the gauge's limit, when the estimate is below it."""
+_MARGIN = 3
+"""H is less sensitive to rounding than the A that it was projected from."""
 _DIRECTIONS = 6
 _FINER = 4.0 ** -torch.arange(4, dtype=torch.float64)
 _COARSER = 2.0 ** -torch.arange(-4, 30, 0.5, dtype=torch.float64)
@@ -66,8 +68,11 @@ class Ritz:
         value, top, residual, forced = value[rows], top[rows], residual[rows], forced[rows]
         if not len(rows):
             return rows, value, value
-        reach, noise = gauge.slope * self._condition(rows, top), self.noise[rows]
-        rounding = self._moved(gauge, rows, value, reach, noise)
+        condition, noise = self._condition(rows, top), self.noise[rows]
+        # H sees less of A's non-normality than the start vector's weight does; make up for it.
+        unseen = (self._weight(rows, top, residual) / (4 * condition)).clamp(min=1)
+        reach = gauge.slope * condition
+        rounding = self._moved(gauge, rows, value, reach, noise * unseen)
         target = torch.maximum(target[rows] - rounding, rounding + 1e-14)
         directions = self._weakest(gauge, rows, value + target)
         limit = (2 * value.abs() + 1).clamp(max=gauge.limit)
@@ -101,6 +106,15 @@ class Ritz:
         norms: Tensor = torch.linalg.vector_norm(left, dim=(1, 2))
         return norms.nan_to_num(1e30, 1e30)
 
+    def _weight(self, rows: Tensor, top: Tensor, residual: Tensor) -> Tensor:
+        """sqrt(n) times a Ritz vector's coefficient in the start: about its condition number in A.
+
+        It is |P(A) v| / (|P'(theta)| r), which cannot be had once the residual r has vanished.
+        """
+        gaps = (self.values[rows].gather(1, top[:, None]) - self.roots[rows]).abs()
+        slope = gaps.masked_fill(gaps == 0, 1).log().sum(1)
+        return torch.where(residual > 1e-13, (self.log_reach[rows] - slope).exp() / residual, 0)
+
     def _moved(
         self, gauge: Gauge, rows: Tensor, value: Tensor, reach: Tensor, size: Tensor
     ) -> Tensor:
@@ -111,7 +125,7 @@ class Ritz:
             tried = sensitivity(
                 self.matrix[rows[steep]], size[steep, None, None], gauge, value[steep]
             )
-            moved[steep] = torch.minimum(moved[steep], tried)
+            moved[steep] = torch.minimum(moved[steep], _MARGIN * tried)
         return moved
 
     def _log_polynomial(self, rows: Tensor, points: Tensor) -> Tensor:

@@ -111,7 +111,7 @@ class Progress:
         self.relative = norms / scale.clamp(min=1e-300)
         open_ = (norms > reachable) & (norms < math.inf)
         if open_.any():
-            self.settled = ~open_
+            self.settled = norms <= reachable
             excess = (norms / reachable)[open_].max().item()
             self._gate = self.residuals[-1] / min(excess, 1e4) ** 0.5
             return None

@@ -12,7 +12,8 @@ class Anderson(Update):
 
     dR and dG hold the last `history - 1` differences of r = f(z) - z and of g, in ring buffers of
     shape (samples, depth, width). The ridge is relative to each difference's own size, so it does
-    not swamp small residuals.
+    not swamp small residuals. Every other step is the plain z <- g: that halves the algebra, takes
+    no more steps, and stalls less often on rotating modes.
     """
 
     _steps = 0
@@ -32,9 +33,9 @@ class Anderson(Update):
             slot = (self._steps - 1) % depth
             torch.sub(r, self._r, out=self._dr_slots[slot])
             torch.sub(g, self._g, out=self._dg_slots[slot])
-            if self._steps % 8 == 1:
+            if self._steps % 8 == 2:
                 self._refresh_noise(g)
-            following = self.samples.join(self._mix(r, g))
+            following = self.samples.join(g if self._steps % 2 else self._mix(r, g))
         self._r, self._g = r, g
         self._steps += 1
         return following
@@ -61,5 +62,6 @@ class Anderson(Update):
         torch.bmm(self._dr, self._dr.mT, out=self._products)
         torch.add(self._noise, self._diagonal, alpha=self._inflation, out=self._diagonal)
         weights = torch.linalg.solve_ex(self._gram, self._right)[0].nan_to_num_(0, 0, 0)
-        correction = torch.bmm(weights.unsqueeze(1), self._dg).squeeze(1)
+        # The solver's result is column-major, on which bmm falls back to a loop over samples.
+        correction = torch.bmm(weights.contiguous().unsqueeze(1), self._dg).squeeze(1)
         return torch.sub(g, correction, out=correction).to(g.dtype)
