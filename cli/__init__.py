@@ -20,7 +20,10 @@ def run(arguments: Sequence[str]) -> int:
         # Typer does not export the class of its usage errors.
         if not hasattr(error, "format_message"):
             raise
-        complain(f"{error.format_message().rstrip('.')}. See --help.")
+        message = error.format_message().rstrip(".")
+        several = "extra argument" in message and arguments[0] not in ("render", "explain")
+        hint = "For several models, use silva-audit sweep" if several else "See --help"
+        complain(f"{message}. {hint}.")
         return 2
 
 

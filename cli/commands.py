@@ -28,6 +28,11 @@ class _AuditByDefault(TyperGroup):
             args = ["audit", *args]
         return super().parse_args(ctx, args)
 
+    def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:
+        flags = self.commands["audit"].shell_complete(ctx, incomplete)
+        both = [*super().shell_complete(ctx, incomplete), *flags]
+        return list({item.value: item for item in both}.values())
+
 
 app = typer.Typer(
     cls=_AuditByDefault,

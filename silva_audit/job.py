@@ -128,7 +128,7 @@ class Job:
 
 @contextmanager
 def _last_resort(timeout: float | None, give_up: Callable[[], object]) -> Iterator[None]:
-    timer = threading.Timer(min((timeout or 0) + _GRACE, threading.TIMEOUT_MAX), give_up)
+    timer = threading.Timer((timeout or 0) + _GRACE, give_up)
     if timeout:
         timer.start()
     try:

@@ -57,9 +57,14 @@ class _Table(BaseModel):
     @classmethod
     def _known_keys(cls, table: Any) -> Any:
         known = [name.replace("_", "-") for name in cls.model_fields]
+        seen = set()
         for key in table if isinstance(table, dict) else ():
-            if key.replace("_", "-") not in known:
+            spelt = key.replace("_", "-")
+            if spelt not in known:
                 raise ValueError(f"unknown key {key!r}; {_suggest(key, known)}")
+            if spelt in seen:
+                raise ValueError(f"{spelt} is given twice")
+            seen.add(spelt)
         return table
 
 
@@ -117,7 +122,7 @@ class Settings(_Table):
     batch_size: Count | None = None
     device: str | None = None
     memory_mib: Count = 512
-    timeout: Positive | None = None
+    timeout: Annotated[Positive, Field(le=1e9)] | None = None
     limits: Limits = Limits()
     dataset: Dataset = Dataset()
     bibtex: str = ""
@@ -154,12 +159,17 @@ class Settings(_Table):
             return cls.model_validate(table)
         except ValidationError as error:
             first = error.errors()[0]
+            steps = [step for step in first["loc"] if isinstance(step, str)]
+            # A point's name is the one step that is not a key of ours.
             where = ".".join(
-                step.replace("_", "-") for step in first["loc"] if not isinstance(step, int)
+                step if steps[:k] == ["points"] else step.replace("_", "-")
+                for k, step in enumerate(steps)
             )
             cause = first["msg"].removeprefix("Value error, ")
             if first["type"] in ("float_type", "int_type") and isinstance(first["input"], str):
                 cause = "write the number without quotes, and with a decimal point if it has one"
+            if first["type"] == "tuple_type":
+                cause = 'write a list: ["a", "b"], or [[double brackets]] for a table'
             raise AuditError(": ".join(filter(None, (origin, where, cause)))) from None
 
 

@@ -158,7 +158,7 @@ def test_only_what_changed_is_redone(audited):
     ledger.write_bytes(ledger.read_bytes()[:-20])
     assert redone() == ["a.pt"]
     assert redone() == []
-    torch.save(torch.randn(3, 4), "x.pt")
+    torch.save(torch.ones(3, 4), "x.pt")
     assert redone() == both
     assert redone("--fresh") == both
     assert redone("--max-radius", "0.9") == both
@@ -223,11 +223,19 @@ def test_names_stay_text_in_a_spreadsheet_a_page_and_a_log(audited, monkeypatch)
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary.md")
     Path("run").mkdir()
-    for name in ("=1+1", "@SUM(1)", "-2", '+a,"b', "<img src=x>", "a\r=2", "a\n::stop-commands::x"):
+    for name in (
+        "=1+1",
+        "@SUM(1)",
+        "-2;=3",
+        '+a,"b',
+        "<img src=x>",
+        "a\r=2",
+        "a\n::stop-commands::x",
+    ):
         Path(f"run/{name}.pt").touch()
     result = run("sweep", "run")
     assert len(table()) == 7
-    cells = [cell for row in table() for cell in row.values()]
+    cells = [cell for row in table() for text in row.values() for cell in text.split(";")]
     assert not any(cell.startswith(tuple("=+-@")) for cell in cells)
     assert "<img src=x>" not in Path("reports/sweep.html").read_text()
     assert "\n::stop" not in result.out and result.out.count("\n::error ") == 7

@@ -1,5 +1,6 @@
 """Where a sweep's audits run. Each executor yields every job's outcome exactly once."""
 
+import logging
 import queue
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -63,6 +64,7 @@ class Cluster:
             import distributed
         except ImportError:
             raise AuditError("--scheduler needs Dask; install the extra `cluster`") from None
+        logging.getLogger("distributed.client").setLevel(logging.CRITICAL)  # We tell its errors.
         try:
             client = distributed.Client(self.address, set_as_default=False)
         except (OSError, ValueError) as error:

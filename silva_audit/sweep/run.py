@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..destination import Destination, Inputs
 from ..errors import AuditError, one_line, without_folders
+from ..installation import require_own_core
 from ..job import Job, place_of
 from ..progress import Progress
 from ..render import previous, write_atomically
@@ -79,6 +80,7 @@ class Sweep:
 
     def run(self, job: Job, executor: Executor, progress: Progress, fresh: bool = False) -> None:
         """Audit what has changed. `job` holds what the checkpoints share; its model is ignored."""
+        require_own_core()
         reports = [path for entry in self.entries for path in entry.destination.paths]
         self._inputs.refuse([*self.summaries, *reports])
         ledger = Ledger(self.folder / _LEDGER, job)

@@ -2,13 +2,17 @@
 
 import csv
 import io
+import re
 from dataclasses import asdict, astuple, dataclass, fields
 
 from ..render import timeline_html
+from ..render.words import clean
 from ..report import Report
 from ..rules.gate import verdict_of
 from ..rules.rule import known
 from ..settings import Settings
+
+_FORMULA = re.compile(r"""(?:^|(?<=;))(?=[ "]*[=+@-])""")
 
 
 @dataclass
@@ -72,5 +76,8 @@ def summary_files(rows: list[Row]) -> tuple[str, str]:
 
 
 def _inert(cell: object) -> object:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
+
+    One that splits at semicolons starts a cell after each of those too.
+    """
+    return _FORMULA.sub("'", clean(cell)) if isinstance(cell, str) else cell
