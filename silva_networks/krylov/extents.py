@@ -66,7 +66,7 @@ def extents(
     formed = sizes[chosen] <= _FORMED[degree]
     task.search(chosen[~formed], degree)
     if degree > 1:
-        # A power can overflow, or drown a tiny radius in rounding, where the map itself does not.
+        # A power can overflow, or drown in rounding, where the map itself does not.
         lost = ~task.converged()[0] & ~(found.value[0] > 4 * gauges[0].floor)
         task.search(chosen[~formed & lost[chosen]], 1)
     unsettled = (~task.converged() & found.value.isfinite()).any(0) & (sizes <= _RESCUED)
@@ -133,7 +133,10 @@ class _Task:
                 generator=torch.Generator().manual_seed(self.seed),
             )
             value, error = _root(searched, degree)
-            error = torch.maximum(error, self._unseen_rounding(operator, rows, value))
+            rounding = self._unseen_rounding(operator, rows, value)
+            if degree > 1:
+                value = value.masked_fill(rounding > gauges[0].tolerance(value) / 4, math.nan)
+            error = torch.maximum(error, rounding)
             found.value[:, group], found.error[:, group] = value, error
             found.methods.add("arnoldi")
             for i in self._leading(group):

@@ -112,7 +112,7 @@ class Ritz:
         It is |P(A) v| / (|P'(theta)| r), which cannot be had once the residual r has vanished.
         """
         gaps = (self.values[rows].gather(1, top[:, None]) - self.roots[rows]).abs()
-        slope = gaps.masked_fill(gaps == 0, 1).log().sum(1)
+        slope: Tensor = gaps.masked_fill(gaps == 0, 1).log().sum(1)
         return torch.where(residual > 1e-13, (self.log_reach[rows] - slope).exp() / residual, 0)
 
     def _moved(
