@@ -62,7 +62,7 @@ def by_arpack(samples: list[Transition], z: Tensor, tol: float, ncv: int | None 
 
 def true_radii(f: Transition, z: Tensor) -> Tensor:
     """In float64: dense eigenvalues, or for wide samples ARPACK with a long basis."""
-    f, z = copy.deepcopy(f).double(), z.double()
+    f, z = copy.deepcopy(f).cpu().double(), z.cpu().double()
     if z[0].numel() <= LARGEST_DENSE:
         return by_dense(f, z)
     return by_arpack([f.sample(i) for i in range(len(z))], z, 1e-5, ncv=80)

@@ -1,0 +1,20 @@
+"""Every benchmark that needs no GPU, each in a process of its own."""
+
+import subprocess
+import sys
+
+NAMES = (
+    "spectra",
+    "solves",
+    "implicit",
+    "training",
+    "command",
+    "scale",
+    "watching",
+    "sweeping",
+    "coverage",
+    "calibration",
+)
+
+for name in NAMES:
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
