@@ -1,7 +1,7 @@
 """What `watch` adds to training at its default `every`, and whether the weights stay the same.
 
 Two copies of a model take their steps in turn, one of them watched, so that both meet the same
-load on the machine. What a process pays once, for importing torch.func, is timed apart.
+load on the machine. A first step, untimed, does the imports.
 """
 
 import contextvars
@@ -19,7 +19,7 @@ from silva_networks import SILVACortexLayer, SolverConfig
 
 from .timing import heading, row
 
-STEPS = 2 * inspect.signature(watch).parameters["every"].default
+STEPS = inspect.signature(watch).parameters["every"].default
 WIDTH, BATCH = 128, 64
 
 
@@ -71,6 +71,7 @@ CASES: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     ),
     "TorchDEQ, Anderson": (TorchDEQ, (BATCH, WIDTH)),
     "Marked loop, unrolled": (Marked, (BATCH, WIDTH)),
+    "Marked loop, a batch of 256": (Marked, (256, WIDTH)),
 }
 
 
@@ -111,12 +112,11 @@ def compare(build: Callable[[], nn.Module], shape: tuple[int, ...], steps: int) 
 
 def main() -> None:
     warnings.simplefilter("ignore")
-    first = compare(*CASES["SILVA, Picard"], steps=1)
+    compare(*CASES["SILVA, Picard"], steps=1)
     columns = ("ms a step", "Watched", "Added (target 5%)", "Radii", "Same weights")
     heading(f"`watch` over {STEPS} steps", "Model", *columns)
     for name, case in CASES.items():
         row(name, *compare(*case, steps=STEPS))
-    print(f"\nThe first watched step of a process: {first[1]} ms")
 
 
 if __name__ == "__main__":

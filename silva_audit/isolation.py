@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from silva_networks.solvers import observing
 
@@ -66,11 +66,11 @@ def own_randomness(seed: int | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def leaving_no_trace(root: nn.Module, z: Tensor) -> Iterator[None]:
-    """For extra calls of f in training, which must not move a buffer or torch's generator."""
+def leaving_no_trace(root: nn.Module) -> Iterator[None]:
+    """For extra calls of f in training, which must not move a buffer or a generator."""
     snapshot = Snapshot(root, parameters=False)
     try:
-        with torch.no_grad(), torch.random.fork_rng([z.device] * z.is_cuda, device_type="cuda"):
+        with torch.no_grad(), own_randomness():
             yield
     finally:
         snapshot.restore()

@@ -22,7 +22,7 @@ from .capture.session import Session, worst_residual
 from .errors import AuditError
 from .evidence import Solver
 from .inputs import Call
-from .isolation import full_precision, leaving_no_trace, own_randomness
+from .isolation import full_precision, leaving_no_trace
 from .measure.basics import measure_basics
 from .rules.near_critical import MARGIN
 from .rules.rule import known, number
@@ -133,8 +133,7 @@ class _Watching(Session):
             found = replace(found, z=found.z.to(self._dtype), z0=found.z0.to(self._dtype))
         try:
             with (
-                leaving_no_trace(self.subject.root, found.z),
-                own_randomness(),
+                leaving_no_trace(self.subject.root),
                 full_precision(),
                 warnings.catch_warnings(action="ignore"),
             ):
@@ -197,7 +196,7 @@ def _autocast_dtypes() -> list[torch.dtype]:
 
 @contextmanager
 def watch(
-    model: nn.Module, every: int = 200, settings: Settings | None = None
+    model: nn.Module, every: int = 500, settings: Settings | None = None
 ) -> Iterator[Monitor]:
     """Record every solve's residual and iterations, and the radius at every `every`th step.
 

@@ -1,4 +1,5 @@
 import copy
+import random
 import warnings
 from contextlib import nullcontext
 
@@ -63,7 +64,13 @@ def train(model, steps=5):
         optimiser.step()
 
 
+class Jitter(nn.Module):
+    def forward(self, z):
+        return z * random.uniform(0.4, 0.5)
+
+
 BODIES = {
+    "python's generator": lambda: nn.Sequential(scaled(1), Jitter()),
     "plain": lambda: scaled(0.5),
     "dropout": lambda: nn.Sequential(scaled(0.5), nn.Dropout(0.3)),
     "batch norm": lambda: nn.Sequential(nn.BatchNorm1d(WIDTH), scaled(0.1)),
@@ -79,6 +86,7 @@ def test_training_is_the_same_bit_for_bit(kind, body):
     ends = []
     for watched in (False, True):
         torch.manual_seed(1)
+        random.seed(1)
         model = Net(kind, BODIES[body]())
         with watch(model, every=2) if watched else nullcontext() as monitor:
             train(model)

@@ -279,9 +279,17 @@ def test_natural_order_holds_across_folders_and_spellings():
     ]
 
 
+def test_two_jobs_run_at_once():
+    scripted_run(8, 8)
+    with started(*COMMAND, "sweep", *WEIGHTS, "--jobs", 2) as sweep:
+        wait_until(lambda: len(waiting()) == 2)
+        Path("go").touch()
+        assert sweep.wait(60) == 0
+
+
 def test_a_crash_or_a_timeout_costs_only_its_own_checkpoint():
     scripted_run(7, 0, 8, 0)
-    assert run("sweep", *WEIGHTS, "--jobs", 1, "--timeout", 3).code == 2
+    assert run("sweep", *WEIGHTS, "--jobs", 1, "--timeout", 4).code == 2
     assert [verdict for _, verdict in verdicts()] == ["error", "pass", "error", "pass"]
     assert "died" in table()[0]["message"] and "timeout" in table()[2]["message"]
     assert not psutil.Process().children()

@@ -42,7 +42,7 @@ def mark(
     if not session.in_full(None, name or "marked"):
         packing = Packing(z)
         state = packing.pack(z).detach()
-        with leaving_no_trace(session.subject.root, state):
+        with leaving_no_trace(session.subject.root):
             session.note(worst_residual(state, packed(f, packing)(state)), iterations)
         return z
     with session.unprofiled():

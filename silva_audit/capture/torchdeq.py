@@ -45,6 +45,7 @@ class _Core:
     def __init__(self, session: Session, core: Any) -> None:
         self._session, self._core = session, core
         self._found: Equilibrium | None = None
+        self._wrapper: Any = None
 
     @contextmanager
     def tapped(self) -> Iterator[None]:
