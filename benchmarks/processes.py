@@ -14,6 +14,8 @@ class Cost(NamedTuple):
     seconds: float
     mib: float
     output: str
+    cores: float
+    """CPU time over wall time, children included."""
 
 
 def cost(*command: object, folder: Path | str, codes: tuple[int, ...] = (0,)) -> Cost:
@@ -28,4 +30,7 @@ def cost(*command: object, folder: Path | str, codes: tuple[int, ...] = (0,)) ->
     if process.returncode not in codes:
         raise SystemExit(f"{' '.join(words)} ended with {process.returncode}:\n{output}")
     unit = 2**20 if sys.platform == "darwin" else 2**10
-    return Cost(time.perf_counter() - began, usage.ru_maxrss / unit, output)
+    seconds = time.perf_counter() - began
+    return Cost(
+        seconds, usage.ru_maxrss / unit, output, (usage.ru_utime + usage.ru_stime) / seconds
+    )

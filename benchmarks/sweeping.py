@@ -31,20 +31,19 @@ def main() -> None:
         folder = Path(name)
         save_run(folder / "run")
         one, two, resumed = (
-            cost(COMMAND, "sweep", "run", "--jobs", jobs, "--out", jobs, folder=folder).seconds
+            cost(COMMAND, "sweep", "run", "--jobs", jobs, "--out", jobs, folder=folder)
             for jobs in (1, 2, 2)
         )
         tables = {(folder / out / "sweep.csv").read_text() for out in "12"}
     title = f"{CHECKPOINTS} checkpoints of width {WIDTH}, {SAMPLES} samples, a thread a job"
-    heading(title, "Sweep", "Seconds", "A checkpoint", "Speed-up", "Target")
-    for label, seconds, target in (
+    heading(title, "Sweep", "Seconds", "A checkpoint", "Cores busy", "Speed-up", "Target")
+    for label, spent, target in (
         ("`--jobs 1`", one, ""),
         ("`--jobs 2`", two, "1.6x"),
         ("Again, nothing changed", resumed, ""),
     ):
-        row(
-            label, f"{seconds:.1f}", f"{seconds / CHECKPOINTS:.2f}", f"{one / seconds:.2f}x", target
-        )
+        seconds = f"{spent.seconds:.1f}", f"{spent.seconds / CHECKPOINTS:.2f}"
+        row(label, *seconds, f"{spent.cores:.2f}", f"{one.seconds / spent.seconds:.2f}x", target)
     print(f"\nThe same sweep.csv from both: {'yes' if len(tables) == 1 else 'NO'}")
 
 

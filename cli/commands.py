@@ -68,6 +68,7 @@ def audit(
         typer.Argument(
             help='A saved module, a {"model", "inputs"} dict, or weights for --model.',
             metavar="MODEL",
+            readable=False,
         ),
     ],
     options: Options,
@@ -91,7 +92,7 @@ def audit(
 
         with destination.outdating():
             job = options.job(model)
-            inputs.refuse(destination.paths)
+            destination.check()
             with progress_bar() as progress:
                 report = job.run(progress, give_up=give_up)
             paths = destination.write(report)
@@ -103,16 +104,17 @@ def audit(
 @with_options
 def sweep(
     models: Annotated[
-        list[Path], typer.Argument(help="Checkpoints, or folders of them.", metavar="MODEL...")
+        list[Path],
+        typer.Argument(help="Checkpoints, or folders of them.", metavar="MODEL", readable=False),
     ],
     options: Options,
     jobs: Annotated[
-        int | None, typer.Option(min=1, help="Local processes; up to 4 by default.")
+        int | None, typer.Option(min=1, help="Local processes; up to 4 by default.", metavar="N")
     ] = None,
     scheduler: Annotated[
         str | None, typer.Option(help="A Dask scheduler.", metavar="ADDRESS")
     ] = None,
-    threads: Annotated[int, typer.Option(min=1, help="Threads for each audit.")] = 1,
+    threads: Annotated[int, typer.Option(min=1, help="Threads for each audit.", metavar="N")] = 1,
     fresh: Annotated[bool, typer.Option("--fresh", help="Redo what is up to date too.")] = False,
 ) -> None:
     """Audit the checkpoints of a run, and plot them along it. Resumes where it left off."""

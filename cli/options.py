@@ -20,8 +20,14 @@ _FILES, _OUTPUT, _GATE, _COST, _PAPER = "Model and data", "Output", "Gate", "Cos
 
 
 def _flag(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
+    # An unreadable file is the job's error, since that outdates the earlier report.
     return typer.Option(
-        *names, help=text, rich_help_panel=panel, metavar=metavar, show_default=False
+        *names,
+        readable=False,
+        help=text,
+        rich_help_panel=panel,
+        metavar=metavar,
+        show_default=False,
     )
 
 

@@ -1,6 +1,7 @@
 """Where a model's reports go, and what must not be lost when they do."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,6 +60,15 @@ class Destination:
     @property
     def paths(self) -> list[Path]:
         return outputs(self.folder, self.stem, self.formats)
+
+    def check(self) -> None:
+        """Refuse now what would otherwise waste a whole audit."""
+        self.inputs.refuse(self.paths)
+        nearest = next(path for path in (self.folder, *self.folder.parents) if path.exists())
+        if not nearest.is_dir():
+            raise AuditError(f"{nearest} is a file, not a folder; pass another --out")
+        if not os.access(nearest, os.W_OK):
+            raise AuditError(f"cannot write in {nearest}; pass another --out")
 
     def write(self, report: Report) -> list[Path]:
         """Write this run's files. Other formats that now say something else go out of date."""

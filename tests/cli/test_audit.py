@@ -55,7 +55,6 @@ def test_weights_with_a_factory_and_data():
         ("good.pt --config absent.toml", "absent.toml"),
         ("good.pt --baseline good.pt", "not a report"),
         ("good.pt --bibtex absent.bib", "absent.bib"),
-        ("good.pt --out bad.pt", "is a file"),
         ("explain unstabel", "did you mean 'unstable'"),
         ("render good.pt", "not a report"),
     ],
@@ -80,6 +79,13 @@ def test_bad_bibtex_is_refused_before_the_audit(where, monkeypatch):
     if where == "settings":
         Path("pyproject.toml").write_text('[tool.silva-audit]\nbibtex = "@misc{mine, title = {U"')
     assert run("good.pt", *["--bibtex", "own.bib"] * (where == "flag")).refused("BibTeX")
+
+
+def test_an_unusable_folder_is_refused_before_the_audit(monkeypatch):
+    monkeypatch.delattr(Job, "run")
+    assert run("good.pt", "--out", "bad.pt/reports").refused("bad.pt is a file")
+    monkeypatch.setattr("os.access", lambda *_: False)
+    assert run("good.pt").refused("cannot write")
 
 
 def test_provenance_flags_reach_the_report():
