@@ -154,6 +154,7 @@ def test_only_what_changed_is_redone(audited):
     assert redone() == ["b.pt"] and verdicts()[1] == ("b.pt", "fail")
     Path("reports/a.json").write_text("{")
     assert redone() == ["a.pt"]
+    assert redone() == []  # This also drops the older records, one of which might still hold.
     ledger = Path("reports/.sweep.jsonl")
     ledger.write_bytes(ledger.read_bytes()[:-20])
     assert redone() == ["a.pt"]
