@@ -14,14 +14,8 @@ from classify import digits, fit, iris, solver
 from torch import Tensor, nn
 
 from silva_audit import audit
-from silva_audit.citations import cite
 from silva_audit.render import write
-from silva_networks import (
-    SILVACortexLayer,
-    SILVACortexNetwork,
-    SILVALayer,
-    load_tabular_dataset,
-)
+from silva_networks import SILVACortexLayer, SILVACortexNetwork, SILVALayer
 
 Case = tuple[nn.Module, object, str, str]
 """A model, its inputs, and the name and split of their data set."""
@@ -119,13 +113,8 @@ def main() -> None:
         torch.manual_seed(0)
         name = build.__name__.replace("_", "-")
         model, inputs, table, split = build()
-        info = load_tabular_dataset(table).info
-        dataset = {"name": table, "source": info.source, "licence": info.licence, "split": split}
-        report = audit(model.eval(), inputs, name=name, dataset=dataset)
-        report.provenance.data.citation = info.citation
-        report.provenance.data.note = info.copy
+        report = audit(model.eval(), inputs, name=name, bundled=table, dataset={"split": split})
         report.provenance.command = "python examples/gallery.py"
-        report.citations = cite(report)
         write(report, folder, name, ["html", "json", "md"])
         print(f"{report.verdict:<12} {folder / name}.html")
 

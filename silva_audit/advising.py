@@ -15,12 +15,11 @@ from .measure.advice import Search, search_settings, working_scale
 from .measure.basics import measure_basics
 from .measure.site import BUDGET, Site
 from .rules import RULES
-from .rules.gate import judge_point
+from .rules.gate import SOLVER_RULES, judge_point
 from .rules.rule import known, number
 from .settings import Settings
 from .survey import Survey
 
-_SOLVER_RULES = ("not-converged", "unstable", "far-from-equilibrium")
 _CRAWL = 100
 _VERIFICATIONS = 3
 _MOST_POINTS = 8
@@ -28,7 +27,7 @@ _MOST_POINTS = 8
 
 def _is_sound(point: Point, settings: Settings) -> bool:
     exacting = settings.model_copy(update={"allowed_share": 0.0})
-    findings = [f for name in _SOLVER_RULES for f in judge_point(RULES[name], point, exacting)]
+    findings = [f for name in SOLVER_RULES for f in judge_point(RULES[name], point, exacting)]
     return all(finding.status == "pass" for finding in findings) and all(point.finite)
 
 
@@ -62,7 +61,7 @@ class Adviser:
                 point.no_advice = (
                     "No solver setting helps until f is a function of the state alone."
                 )
-            elif "damped_radius" not in point.unmeasured and not _starts_broken(point):
+            elif not ("damped_radius" in point.unmeasured or point.kinks or _starts_broken(point)):
                 self._advise(point, settings.at(point.name))
         survey.runner.configs.clear()
 
@@ -158,7 +157,7 @@ def _why_not(site: Site, point: Point, search: Search, tol: float, settings: Set
     elif any(trial.iterations for trial in search.trials):
         cause = f"{tried} reached a fixed point that is measurably stable."
     else:
-        cause = f"{tried} converged, given up to {BUDGET} iterations while it made headway."
+        cause = f"{tried} converged (each had up to {BUDGET} iterations, while it improved)."
         if point.jumps and any(point.jumps.size):
             return (
                 f"{cause} f jumps near the state, in {point.jumps.where or 'the transition'}, and "

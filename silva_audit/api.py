@@ -6,12 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from silva_networks.datasets import load_tabular_dataset
 from silva_networks.solvers import SolverConfig, solve
 
 from .capture.packing import Packing
 from .capture.session import packed
 from .errors import AuditError
 from .inputs import Call
+from .isolation import TURN
 from .load.synthetic import synthesise
 from .pipeline import Origin, run_audit
 from .progress import progress_bar
@@ -26,6 +28,7 @@ def audit(
     settings: Settings | None = None,
     *,
     name: str | None = None,
+    bundled: str | None = None,
     baseline: Report | str | Path | None = None,
     **changes: Any,
 ) -> Report:
@@ -33,18 +36,21 @@ def audit(
 
     `inputs` is a tensor, a tuple of arguments, a dict of keywords or a DataLoader; without any,
     they are synthesised. `settings` defaults to the nearest `pyproject.toml`'s, and keywords such
-    as `max_residual=1e-4` change them.
+    as `max_residual=1e-4` change them. `bundled` names the data set of `load_tabular_dataset` that
+    the inputs came from, so that the report gives its source and licence, and cites it.
     """
     if not callable(model):
         raise AuditError(f"the model must be a module or a function, not {type(model).__name__}")
     settings = (settings or Settings.find()).replace(**changes)
-    data = Data(name="given inputs")
+    data = Data(name="given inputs") if bundled is None else _bundled(bundled)
     if inputs is None:
         if not isinstance(model, nn.Module):
             raise AuditError("inputs cannot be synthesised for a function; pass some")
-        inputs, data = synthesise(model, seed=settings.seed), Data(name="synthetic", synthetic=True)
+        with TURN:
+            inputs = synthesise(model, seed=settings.seed)
+        data = Data(name="synthetic", synthetic=True)
     origin = Origin(Source(name=name or _name_of(model)), data)
-    return _run(Subject(model), inputs, settings, origin, baseline, bare=False)
+    return _run(model, None, inputs, settings, origin, baseline)
 
 
 def audit_fixed_point(
@@ -63,10 +69,13 @@ def audit_fixed_point(
     The state is a tensor, real or complex, or a tuple or list of them. Its leading `batch_dims`
     axes index samples: by default one, or none for a vector.
     """
+    if not callable(f):
+        raise AuditError(f"f must be a function or a module, not {type(f).__name__}")
+    if not isinstance(config, SolverConfig | None):
+        raise AuditError(f"config must be a SolverConfig, not {type(config).__name__}")
     settings = (settings or Settings.find()).replace(**changes)
-    if settings.device is not None or settings.batch_size is not None:
-        # f has its data bound in, so that can be neither moved nor split.
-        settings = settings.model_copy(update={"device": None, "batch_size": None})
+    # f has its data bound in, so that can be neither moved nor split.
+    settings = settings.model_copy(update={"device": None, "batch_size": None})
     try:
         packing = Packing(z0)
         dims = int(min(map(len, packing.shapes)) > 1) if batch_dims is None else batch_dims
@@ -79,8 +88,16 @@ def audit_fixed_point(
         return packing.unpack(solve(transition, start, config or SolverConfig(), samples).z)
 
     origin = Origin(Source(name=name or _name_of(f)), Data(name="given state"))
-    return _run(
-        Subject(model, holder=f), Call((packing.pack(z0),)), settings, origin, baseline, bare=True
+    return _run(model, f, Call((packing.pack(z0),)), settings, origin, baseline)
+
+
+def _bundled(name: str) -> Data:
+    try:
+        info = load_tabular_dataset(name).info
+    except (KeyError, ValueError) as error:
+        raise AuditError(str(error)) from None
+    return Data(
+        name=name, note=info.copy, source=info.source, licence=info.licence, citation=info.citation
     )
 
 
@@ -89,15 +106,18 @@ def _name_of(model: object) -> str:
 
 
 def _run(
-    subject: Subject,
+    model: Callable[..., Any],
+    f: Callable[[Any], Any] | None,
     inputs: Any,
     settings: Settings,
     origin: Origin,
     baseline: Report | str | Path | None,
-    bare: bool,
 ) -> Report:
+    """`f` is given if the model does nothing but solve it."""
     earlier = Report.load(baseline) if isinstance(baseline, str | Path) else baseline
-    with progress_bar() as progress:
+    # A subject notes its modules' modes, which an audit in another thread may have switched.
+    with TURN, progress_bar() as progress:
+        subject, bare = Subject(model, holder=f), f is not None
         return run_audit(
             subject, inputs, settings, origin, baseline=earlier, progress=progress, bare=bare
         )

@@ -31,6 +31,8 @@ SAMPLE_FIELDS = (
     "iterations_needed",
 )
 """The fields of `Point` that have one value a sample."""
+NOTHING_TO_TRAIN = "f has no trainable parameter"
+"""The one reason in `Point.unmeasured` that leaves nothing undecided."""
 
 
 class Record(BaseModel):
@@ -138,6 +140,13 @@ class Repulsion(Record):
     damped_radius: list[Number]
 
 
+class Kinks(Record):
+    """Samples on a kink of f, where each step scales a disturbance by `max-radius` or more."""
+
+    samples: list[int]
+    growth: list[Number]
+
+
 class Drift(Record):
     """The model's outputs after `iterations[k]` steps at this point, against a finished solve.
 
@@ -160,6 +169,7 @@ class Gradient(Record):
     samples: list[int]
     cosine: Number
     size_ratio: Number
+    finite: bool = True
     backward_converged: bool | None = None
     without_gradient: list[str] = []
 
@@ -215,6 +225,10 @@ class Point(Record):
     state_parts: list[list[int]] = []
     dtype: str = "float32"
     sample_unit: Literal["row", "graph", "state"] = "row"
+    link: str | None = None
+    """The kind of module through which the point before it in a cortex network feeds this one."""
+    weightless: bool = False
+    """Whether this is a hand-written loop whose f uses no parameter."""
     terms: list[Term] = []
     modules: list[str] = []
     """Class names of the modules that f calls, and "SpectralNorm" where it is used."""
@@ -241,7 +255,7 @@ class Point(Record):
     distance: list[Number] = []
     observed_rate: list[Number] = []
     iterations_needed: list[Number] = []
-    """Steps to `max-residual`: observed where it was reached, else extrapolated from the radius."""
+    """Steps to `max-residual`: observed, or extrapolated from the radius if the residual falls."""
     curves: list[Curve] = []
     """Every sample's, or the worst 256 samples', worst first."""
     eigenvalues: list[Eigenvalues] = []
@@ -252,6 +266,7 @@ class Point(Record):
     jumps: Jumps | None = None
     restarts: Restarts | None = None
     repulsion: Repulsion | None = None
+    kinks: Kinks | None = None
     drift: Drift | None = None
     gradient: Gradient | None = None
     growth: Growth | None = None

@@ -17,6 +17,7 @@ from .errors import AuditError
 
 _LABELS = frozenset({"y", "label", "labels", "target", "targets"})
 _PER_ROW_ARGUMENTS = frozenset({"batch", "lengths", "t", "time", "timesteps"})
+_NEVER_PER_ROW = frozenset({"edge_index", "z0"})
 _GRAPH_FIELDS = ("x", "edge_index", "edge_attr", "batch")
 
 
@@ -98,6 +99,10 @@ class Batches:
         self._source: Iterable[Any] = inputs if self._is_stream(inputs) else [inputs]
         self.repeatable = not isinstance(self._source, Iterator)
         self.single = self._source is not inputs
+        if isinstance(getattr(inputs, "sampler", None), torch.utils.data.RandomSampler):
+            self.notes.add("the loader shuffles, so sample numbers are not the data set's")
+        if getattr(inputs, "drop_last", False) is True:
+            self.notes.add("the loader drops its last batch if that is short")
 
     def __iter__(self) -> Iterator[Call]:
         for batch in self._source:
@@ -147,7 +152,7 @@ class Batches:
             fields = {name: getattr(batch, name, None) for name in _GRAPH_FIELDS[1:]}
             given = {k: v for k, v in fields.items() if v is not None and k in names}
             return Call((batch.x,), given)
-        batch = tree_map(lambda x: torch.tensor(x) if isinstance(x, np.ndarray) else x, batch)
+        batch = tree_map(_from_numpy, batch)
         if isinstance(batch, Mapping):
             return self._keywords(batch, names)
         if isinstance(batch, tuple | list):
@@ -173,12 +178,22 @@ class Batches:
                 return args
             one_a_row = last.ndim > 0 and last.numel() == len(last) == len(args[0])
             no_edges = slot.name == "edge_index" and last.is_floating_point()
-            if not (no_edges or (one_a_row and slot.name not in _PER_ROW_ARGUMENTS)):
+            # A loader's batches hold labels as a rule; a tuple given by hand holds arguments.
+            by_hand = self.single and slot.default is None and slot.name not in _NEVER_PER_ROW
+            if not no_edges and (by_hand or not one_a_row or slot.name in _PER_ROW_ARGUMENTS):
                 return args
         elif len(args) > len(positional) + 1:
             return args
         self.notes.add("the last item of each batch was taken as the label and not fed in")
         return args[:-1]
+
+
+def _from_numpy(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype.kind not in "biufc":
+        raise AuditError(f"the inputs must be numbers, but an array has the dtype {value.dtype}")
+    return torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), "C"))
 
 
 def _is_graph(value: Any) -> bool:

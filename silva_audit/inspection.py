@@ -131,6 +131,8 @@ class Inspection:
             return False
         if "jacobian_check" in unmeasured and "damped_radius" in unmeasured:
             unmeasured.setdefault(name, unmeasured["damped_radius"])
+        elif site.found.nested and name in ("drift", "gradient"):
+            unmeasured[name] = "this solve runs inside another point's transition"
         elif not any(site is chosen for chosen in self._chosen) and name != "coupling":
             unmeasured[name] = f"only the {_MOST_POINTS} worst points get it, without --thorough"
         return name not in unmeasured
@@ -146,10 +148,13 @@ class Inspection:
 
     def _batch_mates(self, sites: list[Site]) -> None:
         batch = self.batch
-        if not sites or not batch.has_rows or self.runner.bare or (batch.call.rows or 0) < 4:
+        rows = batch.call.rows or 0
+        if not sites or not batch.has_rows or self.runner.bare or rows < 2:
             return
+        # The first half twice over keeps every shape, and so every random draw, as it was.
+        kept = rows // 2
         try:
-            half = self.runner.capture(batch.call.take(slice((batch.call.rows or 0) // 2)))
+            half = self.runner.capture(batch.call.take(torch.arange(rows) % kept))
         except AuditError:
             return
         for site in sites:
@@ -157,9 +162,7 @@ class Inspection:
             inherited = sum(max(d or 0.0 for d in (*p.distance, *p.residual)) for p in earlier)
             if twin := _counterpart(site.found, batch.session, half):
                 with site.measuring():
-                    measure_batch_mates(
-                        site, open_site(twin, site.subject, self.settings), inherited
-                    )
+                    measure_batch_mates(site, twin, kept, inherited)
 
     def _train_hazards(self) -> None:
         batch, subject = self.batch, self.runner.subject
@@ -200,9 +203,10 @@ class Inspection:
         for site in sites:
             # Parameters belong to the model, not to a point, so the first point reports them.
             own = unreached if site is sites[0] else []
-            site.point.gradient = Gradient(
-                samples=site.indices, cosine=None, size_ratio=None, without_gradient=own
-            )
+            if own:
+                site.point.gradient = Gradient(
+                    samples=site.indices, cosine=None, size_ratio=None, without_gradient=own
+                )
             with site.measuring("gradient"):
                 if any(hazard.kind != "settling" for hazard in site.point.hazards):
                     raise Unmeasurable("f is not a function of the state alone")

@@ -7,7 +7,7 @@ from .evidence import SAMPLE_FIELDS, Drift, Gradient, Hazard, Point, Record
 from .measure.residual import CURVES
 from .measure.stability import PLOTTED_SAMPLES
 
-_BY_SAMPLE = ("jacobian_check", "jumps", "restarts", "repulsion", "growth")
+_BY_SAMPLE = ("jacobian_check", "jumps", "restarts", "repulsion", "kinks", "growth")
 
 
 def pad(point: Point, count: int, front: bool = False) -> None:
@@ -16,6 +16,8 @@ def pad(point: Point, count: int, front: bool = False) -> None:
         values = getattr(point, name)
         at = 0 if front else len(values)
         values[at:at] = [True if name == "finite" else None] * count
+    if front and point.jacobian_check:
+        point.jacobian_check.mismatch[:0] = [None] * count
 
 
 def absorb(whole: Point, part: Point) -> None:
@@ -50,6 +52,7 @@ def absorb_checks(whole: Point, part: Point) -> None:
         whole.coupling = part.coupling
     add_hazards(whole, part.hazards)
     whole.terms, whole.modules = whole.terms or part.terms, whole.modules or part.modules
+    whole.link, whole.weightless = whole.link or part.link, whole.weightless or part.weightless
     whole.contraction_bound = _most(whole.contraction_bound, part.contraction_bound)
     whole.unmeasured = part.unmeasured | whole.unmeasured
 

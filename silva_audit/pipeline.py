@@ -46,7 +46,7 @@ def run_audit(
 ) -> Report:
     """Audit a subject, and leave it as it was found."""
     began = time.perf_counter()
-    with isolated(settings.seed, settings.timeout), subject.borrowed(settings.device):
+    with isolated(settings.seed, settings.timeout) as notes, subject.borrowed(settings.device):
         batches = Batches(inputs, subject.forward, settings.batch_size)
         runner = Runner(subject, settings.seed, bare)
         survey = Survey(runner, batches, settings, progress or (lambda *_: None))
@@ -55,11 +55,18 @@ def run_audit(
             Adviser(survey).run()
     points = list(survey.points.values())
     findings, verdict = judge(
-        Case(points, settings, origin.data.synthetic, survey.unexplained, baseline)
+        Case(
+            points,
+            settings,
+            origin.data.synthetic,
+            list(survey.unexplained),
+            baseline,
+            [place for place, constant in runner.constant.items() if constant],
+        )
     )
     report = Report(
         verdict=verdict,
-        provenance=_provenance(survey, origin, time.perf_counter() - began),
+        provenance=_provenance(survey, origin, notes, time.perf_counter() - began),
         settings=settings.model_dump(mode="json", by_alias=True),
         points=points,
         findings=findings,
@@ -89,18 +96,21 @@ def _measure(survey: Survey) -> None:
             )
 
 
-def _provenance(survey: Survey, origin: Origin, seconds: float) -> Provenance:
+def _noted(source: Source, notes: set[str]) -> dict[str, Any]:
+    return {"note": "; ".join(filter(None, (source.note, *sorted(notes)))) or None}
+
+
+def _provenance(survey: Survey, origin: Origin, notes: set[str], seconds: float) -> Provenance:
     settings, points = survey.settings, list(survey.points.values())
-    notes = "; ".join(filter(None, (origin.data.note, *sorted(survey.batches.notes))))
     stated = settings.dataset.model_dump(exclude_none=True)
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     used = ["silva-audit", *{"torchdeq" for point in points if point.source == "torchdeq"}]
     versions |= {name: version(name) or "unknown" for name in used}
     device = survey.worst.sites[0].z.device if survey.worst and survey.worst.sites else None
     return Provenance(
-        model=origin.model,
+        model=origin.model.model_copy(update=_noted(origin.model, notes)),
         data=origin.data.model_copy(
-            update={"samples": survey.rows, "note": notes or None} | stated
+            update={"samples": survey.rows} | _noted(origin.data, survey.batches.notes) | stated
         ),
         seed=settings.seed,
         dtype=", ".join(sorted({point.dtype for point in points})) or "unknown",

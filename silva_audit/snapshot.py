@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dis
 import functools
 import types
 from collections.abc import Iterator
@@ -63,9 +64,16 @@ class Snapshot(Attributes):
             (t, t.data, t.detach().clone(), t.grad if t.is_leaf else None, t.requires_grad)
             for t in dense.values()
         ]
+        # A graph that awaits its backward pass checks that what it saved is of the same version.
+        counted = tuple(t for t in dense.values() if not t.is_inference())
+        self._versions = torch.autograd.grad_mode._unsafe_preserve_version_counter(counted)
 
     def restore(self) -> None:
         super().restore()
+        with self._versions:
+            self._restore_tensors()
+
+    def _restore_tensors(self) -> None:
         for tensor, storage, values, grad, requires_grad in self._tensors:
             if not same_values(storage, values):
                 with torch.inference_mode(storage.is_inference()):
@@ -94,27 +102,44 @@ def reachable(function: Any) -> Iterator[tuple[str, Any]]:
             pending += [(name, held) for held in (value.func, *value.args)]
             pending += value.keywords.items()
         elif isinstance(value, types.FunctionType):
-            code, names = value.__code__, value.__globals__
-            pending += zip(code.co_freevars, value.__closure__ or (), strict=True)
+            pending += zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
             pending += [(name, default) for default in value.__defaults__ or ()]
-            pending += [(n, names[n]) for n in code.co_names if isinstance(names.get(n), nn.Module)]
-        elif isinstance(value, list | tuple) and len(value) <= 64:
-            pending += [(f"{name}_{i}", item) for i, item in enumerate(value) if callable(item)]
-        elif callable(value) and not isinstance(value, nn.Module | type):
+            pending += _globals_of(value)
+        elif isinstance(value, list | tuple | dict) and len(value) <= 64:
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            pending += [(f"{name}_{key}", item) for key, item in items if callable(item)]
+        elif not isinstance(value, nn.Module | type | types.ModuleType):
+            held = getattr(value, "__dict__", {}).items()
             pending += [
-                item for item in getattr(value, "__dict__", {}).items() if callable(item[1])
+                (n, v) for n, v in held if callable(v) or isinstance(v, list | tuple | dict)
             ]
 
 
-class Bindings(Attributes):
+def _globals_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """The globals that a function or its lambdas name, but for functions of other files."""
+    known = function.__globals__
+    for name in _global_names(function.__code__):
+        value = known.get(name)
+        if not isinstance(value, types.FunctionType) or value.__globals__ is known:
+            yield name, value
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: types.CodeType) -> list[str]:
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    own = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    return own + [name for nested in inner for name in _global_names(nested)]
+
+
+class Bindings(Snapshot):
     """What a transition's names meant during its solve.
 
     A forward pass goes on to rebind closure variables (`x = solve(lambda z: f(z, x))`) and to
-    replace masks and caches, after which the same callable would be another map.
+    replace or overwrite masks and caches, after which the same callable would be another map.
     """
 
     def __init__(self, root: nn.Module, function: Any) -> None:
-        super().__init__(root)
+        super().__init__(root, parameters=False)
         self._cells = []
         for _, cell in reachable(function):
             if isinstance(cell, types.CellType):

@@ -33,8 +33,15 @@ class Subject:
     @contextmanager
     def borrowed(self, device: str | None) -> Iterator[None]:
         """Move the model to `device`, and leave it as it was found, whatever happens."""
-        self._snapshot = original = Snapshot(self.root)
+        if any(map(nn.parameter.is_lazy, self.root.parameters())):
+            raise AuditError("the model has lazy layers with no weights yet; run it once first")
+        # A custom backward pass may add to these in place, so they are put out of its reach.
+        gradients = [(p, p.grad) for p in self.root.parameters() if p.grad is not None]
+        original = None
         try:
+            for parameter, _ in gradients:
+                parameter.grad = None
+            self._snapshot = original = Snapshot(self.root)
             if device is not None:
                 self.root.to(_usable(device))
                 self.device, self._snapshot = torch.device(device), Snapshot(self.root)
@@ -42,7 +49,10 @@ class Subject:
                 self.device = devices.pop()
             yield
         finally:
-            original.restore()
+            if original:
+                original.restore()
+            for parameter, gradient in gradients:
+                parameter.grad = gradient
 
     def reset(self, train: bool) -> None:
         """Undo the last pass. Modules that were frozen in a training model stay frozen."""
@@ -93,9 +103,8 @@ def _root_of(model: Any) -> nn.Module:
     root = nn.Module()
     for name, value in reachable(model):
         if isinstance(value, nn.Module) and value not in root.modules():
-            root._modules[name if name not in root._modules else f"{name}_{len(root._modules)}"] = (
-                value
-            )
+            unique = name if name not in root._modules else f"{name}_{len(root._modules)}"
+            root._modules[unique] = value
     root.training = all(child.training for child in root.children())
     return root
 

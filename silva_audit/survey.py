@@ -31,6 +31,12 @@ class Batch:
     sites: list[Site]
 
     @property
+    def size(self) -> int:
+        """The number of samples: that of the inputs' rows, unless no point has that many."""
+        counts, rows = [site.samples.count for site in self.sites], self.call.rows or 1
+        return rows if rows in counts else max(counts, default=rows)
+
+    @property
     def has_rows(self) -> bool:
         """Whether row i of the inputs is sample i at every point, so that rows can be picked."""
         rows = self.call.rows
@@ -56,7 +62,7 @@ class Survey:
     settings: Settings
     progress: Progress
     points: dict[str, Point] = field(default_factory=dict)
-    unexplained: list[str] = field(default_factory=list)
+    unexplained: dict[str, None] = field(default_factory=dict)
     rows: int = 0
     worst: Batch | None = None
 
@@ -70,13 +76,11 @@ class Survey:
                 continue
             batch = self._measure(call)
             yield batch
-            for site in batch.sites:
-                self._merge(site.point)
+            self._merge(batch)
             scores = [badness(site, self.settings).max().item() for site in batch.sites]
             score = max(scores, default=-math.inf)
             if self.worst is None or score > worst_score:
                 self.worst, worst_score = batch, score
-            self.rows += max((s.samples.count for s in batch.sites), default=call.rows or 1)
             self.progress("Measuring", done, total)
         if self.worst is None:
             raise AuditError("the inputs are empty: there is no sample to audit")
@@ -84,28 +88,28 @@ class Survey:
 
     def _measure(self, call: Call) -> Batch:
         session = self.runner.capture(call)
-        self.unexplained += [
-            place for place in session.unexplained if place not in self.unexplained
-        ]
+        self.unexplained |= dict.fromkeys(session.unexplained)
         if any(not found.z.numel() for found in session.equilibria):
             raise AuditError("a state is empty: there is no sample to audit")
         sites = []
         for found in session.equilibria:
             known = self.points.get(found.name)
-            # A point that is solved for some batches only still numbers its rows as the data does.
-            first = len(known.finite) if known and known.sample_unit == "state" else self.rows
+            first = len(known.finite) if known else self.rows
             sites.append(measure_basics(found, self.runner.subject, self.settings, first))
         return Batch(call, session, sites)
 
-    def _merge(self, part: Point) -> None:
-        if part.name not in self.points:
-            self.points[part.name] = part.model_copy(deep=True)
-            pad(self.points[part.name], self.rows, front=True)
-            return
-        whole = self.points[part.name]
-        if whole.sample_unit != "state":
-            pad(whole, self.rows - len(whole.finite))
-        absorb(whole, part)
+    def _merge(self, batch: Batch) -> None:
+        """A point that is solved for some batches only gets blanks for the others' samples."""
+        parts = {site.point.name: site.point for site in batch.sites}
+        for name in self.points.keys() - parts.keys():
+            pad(self.points[name], batch.size)
+        for name, part in parts.items():
+            if name in self.points:
+                absorb(self.points[name], part)
+            else:
+                self.points[name] = part.model_copy(deep=True)
+                pad(self.points[name], self.rows, front=True)
+        self.rows += batch.size
 
     def _choose_batch_size(self) -> None:
         """Stream one large tensor too, if its rows prove to be independent samples."""
@@ -127,6 +131,7 @@ class Survey:
             choose_layout(site)
         if Batch(trial, session, sites).has_rows:
             batches.batch_size = _STREAMED
+            batches.notes.add(f"run in batches of {_STREAMED:,} rows")
 
     def _check_point_names(self) -> None:
         for name in self.settings.points.keys() - self.points.keys() if self.points else ():

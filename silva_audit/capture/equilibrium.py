@@ -68,7 +68,8 @@ class Equilibrium:
 
     Call `bindings.restore()` before using f. `key` finds the same solve in another pass. `live` is
     the state as the model's autograd graph holds it, where the adapter knows. `backward` receives
-    "backward_converged" once a backward pass has gone through it.
+    "backward_converged" once a backward pass has gone through it. A `nested` solve is one
+    that another point's f runs, taken at the state which that point returned.
     """
 
     name: str
@@ -86,6 +87,7 @@ class Equilibrium:
     config: SolverConfig | None = None
     transition: Field | None = None
     path: str = ""
+    nested: bool = False
     live: Any = None
     backward: dict[str, Any] = field(default_factory=dict)
 

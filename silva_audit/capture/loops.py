@@ -34,6 +34,7 @@ class Loop:
     returned: list[int] | None
     name: str
     found: str
+    place: str
     solver: str
 
 
@@ -141,7 +142,9 @@ def _plan(chain: Chain, sketcher: Sketcher) -> Loop:
     returned = _returned(chain, sketcher, passed)
     how = f"passed to {function}" if passed else f"called in a loop in {function}"
     form = {"increment": ", as z + f(z)", "offset": ", with an input added between the calls"}
-    found = f"{name}, {how} at {_place(frame, owner)}{form.get(chain.law, '')}"
+    place = _place(frame, owner)
+    found = f"{name}, {how} at {place}{form.get(chain.law, '')}"
+    _digest(chain.visits, place, sketcher)
     if method == "lambda":
         called = [f.module for f in sketcher.by_frame if f.parent is frame and f.module is not None]
         hosts = [f.module for f in frame.ancestors() if f.module is not None]
@@ -158,6 +161,7 @@ def _plan(chain: Chain, sketcher: Sketcher) -> Loop:
         returned=returned,
         name=name,
         found=found if returned or solver == "picard" else f"{found}; its last iterate is audited",
+        place=place,
         solver=solver,
     )
 
@@ -191,9 +195,21 @@ def _place(frame: Frame, owner: Frame) -> str:
     return f"{Path(owner.callee[0].co_filename).name}:{child.line}"
 
 
+def _digest(run: list[Visit], place: str, sketcher: Sketcher) -> None:
+    """Note the values that changed along a loop, unless it calls a module."""
+    start, end = run[0].frame.start, run[-1].frame.end
+    if not any(f.is_module_call and start <= f.start <= end for f in sketcher.by_frame):
+        series = [
+            tuple(visit.given[i].block.tobytes() for visit in run if i in visit.given)
+            for i in run[-1].given
+        ]
+        digests, changing = sketcher.session.digests, [s for s in series if len(set(s)) > 1]
+        digests[place] = hash((digests.get(place), *changing))
+
+
 def _unexplained(sketcher: Sketcher, chosen: list[Chain]) -> list[str]:
     """Loops that reuse weights, or settle, and neither read a sequence nor are accounted for."""
-    spans: list[tuple[int, int, str]] = []
+    suspects: list[tuple[list[Visit], Frame]] = []
     sequences = _stacks(sketcher)
     for visits in sketcher.visits.values():
         for run in _runs(visits):
@@ -203,12 +219,16 @@ def _unexplained(sketcher: Sketcher, chosen: list[Chain]) -> list[str]:
             if _reads_a_sequence(run):
                 sequences.append((start, end))
             elif len(run) >= _SUSPICIOUS and (_settles(run) or _reuses_weights(run)):
-                spans.append((start, end, _place(run[0].frame, owner)))
+                suspects.append((run, owner))
     for owner, run in sketcher.rounds.items():
         start, end = run[0].frame.start, run[-1].frame.end
         solving = any(chain.start < end and start < chain.end for chain in chosen)
         if len(run) >= _SUSPICIOUS and not solving and _settles(run) and not _reads_a_sequence(run):
-            spans.append((start, end, _place(run[0].frame, owner)))
+            suspects.append((run, owner))
+    spans = []
+    for run, owner in suspects:
+        spans.append((run[0].frame.start, run[-1].frame.end, place := _place(run[0].frame, owner)))
+        _digest(run, place, sketcher)
     merged: list[tuple[int, int, str]] = []
     for start, end, place in sorted(spans):
         overlaps = (_alongside((start, end), span) for span in sequences)

@@ -15,6 +15,7 @@ from ..inputs import Call
 from ..isolation import own_randomness
 from ..subject import Subject
 from . import discovered, marked, silva, torchdeq
+from .packing import is_inexact
 from .session import Key, Session
 
 ADAPTERS: list[Callable[[Session], AbstractContextManager[None]]] = [
@@ -25,24 +26,40 @@ ADAPTERS: list[Callable[[Session], AbstractContextManager[None]]] = [
 ]
 
 
+def _altered(tensor: Tensor) -> Tensor:
+    """Other inputs of the same kind. Integers may be indices, so they only change places."""
+    if tensor.layout != torch.strided:
+        return 2 * tensor
+    return 0.7 * tensor.roll(1) + 0.2 if is_inexact(tensor) else tensor.roll(1)
+
+
 @dataclass
 class Runner:
-    """Repeatable passes over a subject. `bare` is a subject that is one solve and nothing else."""
+    """Repeatable passes over a subject. `bare` is a subject that is one solve and nothing else.
+
+    `constant` says, by their place, which loops turned out not to depend on the inputs.
+    """
 
     subject: Subject
     seed: int
     bare: bool = False
     configs: dict[Key, SolverConfig] = field(default_factory=dict)
+    constant: dict[str, bool] = field(default_factory=dict)
 
     def capture(
         self, call: Call, *, train: bool = False, tape: AbstractContextManager[object] | None = None
     ) -> Session:
         """A pass and its equilibria, in solve order. With a `tape`, autograd records it."""
         session = self._run(call, train, None, {}, tape)
-        if session.loops:
-            unexplained = session.unexplained
-            session = self._run(call, train, session.loops, {}, tape)
-            session.unexplained += unexplained
+        disturbed = self._find_constant_loops(session, call, train)
+        loops = [loop for loop in session.loops or () if not self.constant.get(loop.place)]
+        unexplained = [place for place in session.unexplained if not self.constant.get(place)]
+        if loops or disturbed:
+            session = self._run(call, train, loops, {}, tape)
+            unexplained = session.unexplained + unexplained
+        session.loops, session.unexplained = loops, unexplained
+        if tape is None:
+            silva.add_nested(session)
         session.equilibria.sort(key=lambda found: found.time)
         seen: Counter[str] = Counter()
         for found in session.equilibria:
@@ -50,9 +67,25 @@ class Runner:
             found.name += f"#{seen[found.name]}" if seen[found.name] > 1 else ""
         return session
 
+    def _find_constant_loops(self, session: Session, call: Call, train: bool) -> bool:
+        """A power iteration on a weight solves nothing about a sample. Says if it took a pass."""
+        new = [place for place in session.digests if place not in self.constant]
+        if not new or not call.tensors:
+            return False
+        other = call.map(_altered)
+        pairs = zip(call.tensors, other.tensors, strict=True)
+        if any(a.layout == torch.strided and torch.equal(a, b) for a, b in pairs):
+            return False
+        try:
+            digests = self._run(other, train, None, {}, None).digests
+        except AuditError:
+            digests = {}
+        self.constant |= {place: digests.get(place) == session.digests[place] for place in new}
+        return True
+
     def steer(self, like: Session, call: Call, states: Mapping[Key, Tensor]) -> Session:
         """The eval pass `like` again, with some solves returning the given states."""
-        return self._run(call, False, like.loops or [], states, None)
+        return self._run(call, False, like.loops, states, None)
 
     def _run(
         self,

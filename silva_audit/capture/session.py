@@ -29,7 +29,8 @@ class Session:
 
     `states` replaces what a solve returns, and `configs` a SILVA solve's settings, by its key.
     `loops` is discovery's plan from an earlier pass over the same inputs. `unexplained` describes
-    loops that may be solves but could not be captured.
+    loops that may be solves but could not be captured. `digests` sums up the values that went round
+    each loop that calls no module, by its place.
     """
 
     subject: Subject
@@ -41,6 +42,7 @@ class Session:
     """Whether to look for hand-written loops."""
     equilibria: list[Equilibrium] = field(default_factory=list)
     unexplained: list[str] = field(default_factory=list)
+    digests: dict[str, int] = field(default_factory=dict)
     output: Any = None
     clock: Iterator[int] = field(default_factory=count)
 
@@ -96,9 +98,10 @@ class Session:
         if ids is not None and (axes := packing.axes(len(ids))):
             return [Layout(packing.along(axes[0], ids), "graph", True), whole]
         sizes = tensors[0].shape if tensors else packing.shapes[0]
-        graph = holds_graph(tensors) or self._holds_adjacency(sizes)
-        if graph and tensors[0].ndim < 3:
-            return [whole]
+        if (holds_graph(tensors) or self._holds_adjacency(sizes)) and tensors[0].ndim < 3:
+            # A square matrix may be no adjacency, and then the rows prove to be independent.
+            nodes = [Layout(packing.along(0), "row")] if 0 in packing.axes(sizes[0]) else []
+            return [*nodes, Layout(whole.samples, "graph")]
         if sizes[:1] == (1,) and packing.axes(1):
             return [Layout(whole.samples, "row")]
         # A vector of features is not a batch of scalars, unless the inputs are a batch that long.

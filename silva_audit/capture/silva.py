@@ -1,7 +1,7 @@
 """Solves that `silva_networks` runs: its layers, `fixed_point` and `silva_deq`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import torch
@@ -46,6 +46,19 @@ def adapter(session: Session) -> Iterator[None]:
 
     with observing(observe):
         yield
+
+
+def add_nested(session: Session) -> None:
+    """An observer sees no solve inside one that it runs, so call each f once more and look."""
+    for outer in session.equilibria:  # The list grows, and so the search goes to any depth.
+        if outer.config is not None:
+            known = len(session.equilibria)
+            outer.bindings.restore()
+            # A failure here recurs, and is reported, when the point is measured.
+            with adapter(session), suppress(Exception):
+                outer.f(outer.z)
+            for inner in session.equilibria[known:]:
+                inner.nested = True
 
 
 def _otherwise(problem: Problem) -> str:

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from silva_networks import SILVACortexNetwork
 from silva_networks.krylov import Gauge
 
 from ..capture.equilibrium import Equilibrium
@@ -11,6 +12,8 @@ from ..subject import Subject
 from .blame import module_calls
 from .coupling import choose_layout
 from .differences import check_jacobian
+from .gradient import Tape
+from .kinks import measure_kinks
 from .residual import is_repeatable, measure_curves, measure_finiteness, measure_residual
 from .site import Site, Unmeasurable
 from .stability import measure_distance, measure_norm, measure_radii, search
@@ -47,7 +50,7 @@ def measure_basics(
     if repeatable:
         choose_layout(site)
     elif "residual" not in point.unmeasured:
-        site.layout = found.layouts[0]
+        site.layout = next((c for c in found.layouts if c.promised), found.layouts[-1])
         point.sample_unit = site.layout.unit
         with site.measuring("coupling", *_NEED_A_FUNCTION):
             raise Unmeasurable("two calls of f on one state differ, so it has no Jacobian")
@@ -82,6 +85,8 @@ def _measure_jacobian(site: Site, limits: Settings, glance: bool) -> None:
         return
     with site.measuring("damped_radius"):
         measure_radii(site, limits.max_radius)
+        reach = max(limits.max_residual, site.point.residual_floor)
+        measure_kinks(site, reach, limits.max_radius)
     with site.measuring("jacobian_norm"):
         measure_norm(site)
     with site.measuring("distance"):
@@ -89,8 +94,13 @@ def _measure_jacobian(site: Site, limits: Settings, glance: bool) -> None:
 
 
 def describe_parts(site: Site) -> None:
-    """The terms of a SILVA transition, and the kinds of module that f calls."""
-    found = site.found
+    """The terms of a SILVA transition, the link into it, and the kinds of module that f calls."""
+    found, subject = site.found, site.subject
+    for network in subject.root.modules():
+        if isinstance(network, SILVACortexNetwork):
+            for link, layer in zip(network.links, network.layers[1:], strict=True):
+                if subject.paths[id(layer)] == found.path:
+                    site.point.link = _kind(link)
     site.point.terms = [
         Term(
             role=term.role,
@@ -99,7 +109,9 @@ def describe_parts(site: Site) -> None:
         )
         for term in (found.transition.terms if found.transition else ())
     ]
-    called = [call.module for call in module_calls(site.subject, lambda: site.f(site.z)).values()]
+    with Tape(set()) as tape:
+        called = [call.module for call in module_calls(subject, lambda: site.f(site.z)).values()]
+    site.point.weightless = found.source == "discovered" and not (called or tape.used)
     for term in found.transition.terms[1:] if found.transition else ():
         called += [m for s in term.sources if isinstance(s, nn.Module) for m in s.modules()]
     kinds = {type(module).__name__ for module in called}

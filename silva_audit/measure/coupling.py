@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from silva_networks.jacobian import typical_entry
-from silva_networks.samples import Grouped, Leading, Samples
+from silva_networks.samples import Grouped, Samples
 
+from ..capture.equilibrium import Equilibrium
 from ..evidence import Coupling
 from .blame import first_culprit, relative_gap
 from .site import Site, ratio, repeat_noise
@@ -57,16 +58,14 @@ def _blame(site: Site, samples: Samples, other: Tensor, changed: Tensor) -> str 
     return first_culprit(site.subject, (lambda: site.f(site.z), lambda: site.f(other)), gap)
 
 
-def measure_batch_mates(site: Site, alone: Site, inherited: float) -> None:
-    """Compare f with that of a pass over only the first rows, for coupling before the solve.
+def measure_batch_mates(site: Site, other: Equilibrium, kept: int, inherited: float) -> None:
+    """Compare f with that of a pass that kept only the first rows, for coupling before the solve.
 
     `inherited` is how far the unfinished solves of earlier points could explain a difference.
     """
-    count = len(alone.z)
-    if not isinstance(site.samples, Leading) or alone.z.shape[1:] != site.z.shape[1:]:
-        return
-    together = site.fz[:count]
-    alone.found.bindings.restore()
-    size = relative_gap(alone.f(site.z[:count]), together)
+    together, scale = site.fz, site.scale
+    other.bindings.restore()
+    moved = ratio(site.samples.norms(other.f(site.z) - together), scale)
+    size = moved[:kept].nan_to_num(0, 1).max().item()
     if size > 10 * (inherited + site.point.residual_floor) + 1e-4:
         site.point.coupling = Coupling(size=size)

@@ -20,6 +20,8 @@ def measure_drift(site: Site, output: object, steer: Callable[[Tensor], object])
     own = tensors_in(output)
     if not own:
         raise Unmeasurable("the model returns no tensor")
+    if not own[0].isfinite().any():
+        raise Unmeasurable("the model's outputs are empty, or all NaN or Inf")
     finished, iterations = site.finished, site.found.solver.iterations or 32
     steps = sorted({round(iterations ** (i / (_PROFILE_STEPS - 1))) for i in range(_PROFILE_STEPS)})
     config = replace(site.own_config, max_iter=steps[-1], indexing=tuple(steps))

@@ -1,5 +1,6 @@
 """The gradient that a model trains with, against the exact implicit one."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from silva_networks.solvers.backward import graph_nodes
 from silva_networks.solvers.stopping import whole_norm
 
 from ..capture.session import Session
-from ..evidence import Gradient
+from ..evidence import NOTHING_TO_TRAIN, Gradient
 from ..inputs import tensors_in
 from .site import BUDGET, Site, Unmeasurable
 
@@ -34,7 +35,7 @@ class Tape(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor | tuple):
-            for arg in args:
+            for arg in (*args, *(kwargs or {}).values()):
                 for given in arg if isinstance(arg, list | tuple) else (arg,):
                     if isinstance(given, nn.Parameter):
                         self.used.add(id(given))
@@ -54,7 +55,8 @@ def leaves_of(*tensors: Tensor) -> dict[int, Tensor]:
 def without_gradient(session: Session, tape: Tape) -> list[str]:
     """Trainable parameters that the outputs do not reach.
 
-    A SILVA preset may hold a part for another kind of input, so there only used ones count.
+    A SILVA preset may hold a part for another kind of input, and a function may run just a part of
+    the modules that it names, so there only the parameters that were used count.
     """
     root = session.subject.root
     reached = leaves_of(*tensors_in(session.output))
@@ -62,6 +64,7 @@ def without_gradient(session: Session, tape: Tape) -> list[str]:
         id(parameter)
         for module in root.modules()
         if type(module).__module__.startswith("silva_networks.presets")
+        or module is root is not session.subject.model
         for parameter in module.parameters()
     }
     return [
@@ -78,6 +81,9 @@ def measure_gradient(site: Site, session: Session, tape: Tape, missing: list[str
 
     `site` belongs to `session`, a recorded pass in train mode.
     """
+    with torch.enable_grad():
+        if not site.f(site.z).requires_grad:
+            raise Unmeasurable(NOTHING_TO_TRAIN)
     z, w = site.finished, torch.randn(site.z.shape, generator=site.generator).to(site.z)
     with torch.enable_grad():
         fz = site.f(z)
@@ -87,8 +93,6 @@ def measure_gradient(site: Site, session: Session, tape: Tape, missing: list[str
     # A gradient that passes through an earlier point would be blamed for that point's faults.
     upstream = leaves_of(*earlier)
     own = [p for key, p in parameters.items() if key not in upstream] or list(parameters.values())
-    if not own:
-        raise Unmeasurable("f has no trainable parameter")
     jacobian = Jacobian(site.f, z, "autograd")
     samples = Leading(z.shape, 0) if site.samples.lopsided else site.samples
     adjoint = resolvent(jacobian.vjp, w, samples, 1e-4, BUDGET, site.memory)
@@ -108,12 +112,13 @@ def measure_gradient(site: Site, session: Session, tape: Tape, missing: list[str
     else:
         raise Unmeasurable("the state could not be found in the model's autograd graph")
     size, exact_size = whole_norm(trained), whole_norm(exact)
-    if not exact_size:
-        raise Unmeasurable("the exact gradient is zero here")
+    if not 0 < exact_size < math.inf:
+        raise Unmeasurable("the exact gradient is zero here, or not finite")
     return Gradient(
         samples=site.indices,
         cosine=(trained @ exact).item() / (size * exact_size) if size else 0.0,
         size_ratio=size / exact_size,
+        finite=math.isfinite(size),
         backward_converged=site.found.backward.get("backward_converged"),
         without_gradient=missing,
     )

@@ -54,4 +54,5 @@ def _search(site: Site, direction: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             torch.where(pick, right, middle),
         )
     persistent = bends[-1] > bends[-4] / 2
-    return ratio(bends[-1], site.scale) * persistent, state(start), state(start + width)
+    scale = torch.where(site.scale > 0, site.scale, samples.norms(direction) / REACH)
+    return ratio(bends[-1], scale) * persistent, state(start), state(start + width)

@@ -26,8 +26,7 @@ def is_repeatable(site: Site) -> bool:
         if relative_gap(site.f(z), fz) > max(1e-4, rounding_floor(z.dtype)):
             raise Unmeasurable(
                 "f gives other results after the solve than during it, so it depends on more "
-                "than the state: a step count, a sequence, a buffer that is overwritten, or "
-                "autocast inside the model"
+                "than the state, such as a step count or a sequence"
             )
     return True
 
@@ -80,13 +79,17 @@ def measure_curves(site: Site, target: float) -> None:
     rate = (norms.gather(0, end) / norms.gather(0, start)) ** (1 / (end - start))
     point.observed_rate = rate.masked_fill(end == start, math.nan)[0].tolist()
     point.iterations_needed = _needed(
-        curves, point.damped_radius, max(target, point.residual_floor)
+        curves, point.damped_radius, rate[0], max(target, point.residual_floor)
     )
 
 
-def _needed(curves: Tensor, radii: list[float | None], target: float) -> list[float | None]:
+def _needed(
+    curves: Tensor, radii: list[float | None], rate: Tensor, target: float
+) -> list[float | None]:
     reached = curves <= target
     radius = torch.tensor([r if r and r < 1 else math.nan for r in radii], dtype=torch.float64)
+    # In a cycle the radius can be small while the residual stays put, and then it predicts nothing.
+    radius = radius.masked_fill(1 - rate < (1 - radius) / 4, math.nan)
     extrapolated = len(curves) - 1 + ((target / curves[-1]).log() / radius.log()).ceil()
     return torch.where(reached[-1], reached.int().argmax(0), extrapolated).tolist()
 

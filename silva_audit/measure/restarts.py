@@ -33,7 +33,8 @@ def measure_restarts(site: Site) -> None:
         error = samples.norms(site.f(z) - z)
         vanished = (samples.norms(known) == 0) & (samples.norms(z) < 1e-3 * samples.norms(start))
         arrived = (error <= 10 * tol * scale) | vanished
-        apart = _DISTINCT * scale + 3 * error / margin
+        rounding = torch.finfo(z.dtype).eps * scale
+        apart = _DISTINCT * scale + 3 * (error + rounding) / margin
         new = torch.stack([~(samples.norms(z - point) <= apart) for point in points]).all(0)
         count += new & arrived & ~vanished
         points.append(torch.where(samples.spread(arrived), z, known))

@@ -14,7 +14,7 @@ from silva_networks.solvers import SolverConfig, SolverResult, Status, solve
 from silva_networks.solvers.stopping import Yardstick, rounding_floor
 
 from ..capture.equilibrium import Equilibrium, Layout, Map
-from ..errors import describe
+from ..errors import AuditError, describe
 from ..evidence import Point
 from ..subject import Subject
 
@@ -145,7 +145,8 @@ class Site:
             self.found.bindings.restore()
             yield
         except Exception as error:
-            reason = str(error) if isinstance(error, Unmeasurable) else describe(error)
+            ours = isinstance(error, Unmeasurable | AuditError)
+            reason = str(error) if ours else describe(error)
             self.point.unmeasured.update(dict.fromkeys(names, reason))
 
 

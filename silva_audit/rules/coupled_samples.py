@@ -10,15 +10,17 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
     coupling, checked = point.coupling, len(point.finite)
     if coupling is None:
         return []
+    if checked == 1 and point.sample_unit == "row":
+        return [finding("unmeasured", "One sample has no batch mates to depend on.")]
     if not coupling.size:
         unit = "graph" if point.sample_unit == "graph" else "sample"
         text = f"No {unit} depends on the others in its batch."
         if point.sample_unit == "state":
             text = "The state is not a batch of independent rows, so all of it is one sample."
         return [finding("pass", text, checked=checked)]
-    within = point.sample_unit == "state"
+    within = point.sample_unit != "row"
     text = f"Changing a sample's batch mates moves its f(z) by {number(coupling.size)} (relative). "
-    text += "Each batch is audited as one sample." if within else "They meet before the solve."
+    text += "So each batch is audited as one sample." if within else "They mix before the solve."
     remedy = (
         "Use per-sample statistics (LayerNorm, GroupNorm), or pass `batch` to a pooling branch."
     )

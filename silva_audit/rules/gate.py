@@ -1,11 +1,13 @@
 """Applying the rules, the waivers and `strict`, down to a verdict."""
 
-from ..evidence import Point
+from ..evidence import NOTHING_TO_TRAIN, Point
 from ..report import Finding, Verdict
 from ..settings import Settings, Waiver
 from . import RULES
 from .rule import Case, Rule, finding
 
+SOLVER_RULES = ("not-converged", "unstable", "far-from-equilibrium")
+"""The rules that say whether a solve reached a stable fixed point."""
 _ALWAYS = ("synthetic-inputs", "no-equilibrium", "unused-waiver")
 """These describe the audit itself, so `select` and `--quick` do not leave them out."""
 
@@ -39,27 +41,13 @@ def judge(case: Case) -> tuple[list[Finding], Verdict]:
     ran: set[str] = set()
     for rule in RULES.values():
         for point in case.points if rule.judge_point else [None]:
-            name = point.name if point else None
-            settings = case.settings.at(name)
-            if point:
-                found = judge_point(rule, point, settings)
-            else:
-                found = rule.judge_model(case) if rule.judge_model else []
-            for item in found:
-                item.rule, item.point = rule.name, item.point or name
-                if "deciding" not in item.model_fields_set:
-                    item.deciding = rule.severity == "fail" or (
-                        settings.strict and _ran_into_trouble(rule, point)
-                    )
+            for item in _findings(rule, point, case):
                 if skipped := why_skipped(rule, case.settings.at(item.point)):
-                    item = Finding(
-                        rule=rule.name,
-                        status="unmeasured",
-                        point=item.point,
-                        message=f"Skipped: {skipped}.",
-                    )
-                findings += [item] * (not skipped or item not in findings)
-            if not why_skipped(rule, settings):
+                    item = finding("unmeasured", f"Skipped: {skipped}.", point=item.point)
+                item.rule = rule.name
+                if not skipped or item not in findings:
+                    findings.append(item)
+            if not why_skipped(rule, case.settings.at(point.name if point else None)):
                 ran.add(rule.name)
     findings += _waive(findings, case.settings.waive, ran)
     for item in findings:
@@ -68,9 +56,36 @@ def judge(case: Case) -> tuple[list[Finding], Verdict]:
     return findings, verdict_of(findings, bool(case.points))
 
 
-def _ran_into_trouble(rule: Rule, point: Point | None) -> bool:
-    """Whether a check was wanted and failed to run, as against having nothing to judge."""
-    return point is not None and rule.needs in point.unmeasured
+def _findings(rule: Rule, point: Point | None, case: Case) -> list[Finding]:
+    deciding = rule.severity == "fail"
+    if point is None:
+        found = rule.judge_model(case) if rule.judge_model else []
+    else:
+        found = judge_point(rule, point, case.settings.at(point.name))
+        # Under `strict`, a check that could not run decides; one with nothing to judge does not.
+        reason = point.unmeasured.get(rule.needs, NOTHING_TO_TRAIN)
+        deciding |= case.settings.strict and reason != NOTHING_TO_TRAIN
+        routine = point.weightless and not all(other.weightless for other in case.points)
+        for item in found:
+            item.point = point.name
+            if routine and rule.name in SOLVER_RULES and item.status == "fail":
+                _doubt(item, rule)
+    for item in found:
+        if "deciding" not in item.model_fields_set:
+            item.deciding = deciding
+    return found
+
+
+def _doubt(item: Finding, rule: Rule) -> None:
+    """Three Newton steps or a moving average look like a solve, but never aimed to finish."""
+    item.status = "unmeasured"
+    item.message += (
+        " The loop uses no weights, so it may be a routine of fixed length, not a solve."
+    )
+    item.remedy = (
+        f"If so, waive {rule.name} at the point {item.point!r}. If it is a solve, say so after the "
+        "loop with silva_audit.mark(f, z0, z)."
+    )
 
 
 def _waive(findings: list[Finding], waivers: tuple[Waiver, ...], ran: set[str]) -> list[Finding]:

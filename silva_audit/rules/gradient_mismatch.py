@@ -3,7 +3,7 @@
 from ..evidence import Point
 from ..report import Finding
 from ..settings import Settings
-from .rule import Rule, finding, number
+from .rule import Rule, finding, number, unconverged
 
 COSINE, SIZE = 0.9, 2.0
 
@@ -19,7 +19,14 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
             f"one, and {number(round(size, 4))} times its size."
         )
         if cosine < COSINE or not 1 / SIZE <= size <= SIZE:
-            remedies.append("Use implicit differentiation, or backpropagate through more steps.")
+            remedies.append(
+                "Make the solve converge first: the exact gradient is that of the fixed point."
+                if unconverged(point, settings).intersection(gradient.samples)
+                else "Use implicit differentiation, or backpropagate through more steps."
+            )
+    if not gradient.finite:
+        sentences.append("The training gradient has NaN or Inf, and the exact one does not.")
+        remedies.append("Look for a root, norm or division at an early state, such as z0 = 0.")
     if gradient.backward_converged is False:
         sentences.append("The backward solve did not converge.")
         remedies.append("Raise the backward solver's iteration budget.")
@@ -49,7 +56,8 @@ RULE = Rule(
     meaning="The gradient that the model trains with is not the exact implicit one. Both are taken "
     "in train mode, for one random cotangent of the state, over the parameters of `f`.",
     formula=f"their cosine is below {COSINE}, their sizes differ more than {SIZE:g} times, the "
-    "backward solve leaves a residual above 1e-3, or a trainable parameter gets no gradient.",
+    "backward solve leaves a residual above 1e-3, the gradient is not finite, or a trainable "
+    "parameter gets none.",
     causes=(
         "A one-step, phantom or truncated gradient, with a radius near 1.",
         "Too few backward iterations.",

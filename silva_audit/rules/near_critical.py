@@ -5,7 +5,7 @@ import math
 from ..evidence import Point
 from ..report import Finding
 from ..settings import Settings
-from .rule import Rule, blame, finding, known, number, solver_remedy, unknown
+from .rule import Rule, blame, finding, known, number, solver_remedy, unconverged, unknown
 
 MARGIN = 0.025
 
@@ -19,18 +19,23 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
     if solver.name == "picard" and solver.max_iter:
         affordable = math.exp(math.log(min(1.0, 10 * settings.max_residual)) / solver.max_iter)
         limit = min(limit, max(1 - 4 * MARGIN * solver.alpha, affordable))
-    near = {i: radius for i, radius in stable.items() if radius > limit}
+    # Far from a fixed point, and not closing in on one, the radius says nothing about its margin.
+    adrift = unconverged(point, settings) - known(point.iterations_needed).keys()
+    if not (checked := len(radii.keys() - adrift)):
+        return [finding("unmeasured", "No sample is near a fixed point.")]
+    near = {i: radius for i, radius in stable.items() if radius > limit and i not in adrift}
     if not near:
         text = f"No stable sample has a damped radius above {number(limit)}."
-        return [finding("pass", text, limit=limit, checked=len(radii))]
+        return [finding("pass", text, limit=limit, checked=checked)]
     worst = max(near.values())
     text = (
-        f"The damped radius is above {number(limit)} in {{samples}}, up to {{worst}}. Each digit "
-        f"then takes {math.ceil(-1 / math.log10(worst))} plain steps, and the implicit gradient "
-        f"can amplify errors {number(solver.alpha / (1 - worst))} times."
+        f"The damped radius is above {number(limit)} in {{samples}}, up to {{worst}}. At that "
+        f"rate, plain iteration takes {math.ceil(-1 / math.log10(worst))} steps to cut the error "
+        f"tenfold, and the implicit gradient can amplify errors "
+        f"{number(solver.alpha / (1 - worst))} times."
     )
     remedy = solver_remedy(point, "Train with the Jacobian penalty, or scale the transition down.")
-    return [blame("warn", near, len(radii), text, limit=limit, remedy=remedy)]
+    return [blame("warn", near, checked, text, limit=limit, remedy=remedy)]
 
 
 RULE = Rule(

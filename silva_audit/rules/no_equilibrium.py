@@ -18,10 +18,13 @@ def judge(case: Case) -> list[Finding]:
         )
         for place in case.unexplained
     ]
-    if found or case.points:
-        return found
-    text = "No equilibrium was found: nothing in the forward pass iterates z = f(z)."
-    return [finding("unmeasured", text, remedy=_REMEDY)]
+    if not found and not case.points:
+        text = "No equilibrium was found: nothing in the forward pass solves z = f(z, x)."
+        found = [finding("unmeasured", text, remedy=_REMEDY)]
+    for place in case.constant:
+        text = f"The loop at {place} does not depend on the inputs, so it was not audited."
+        found.append(finding("unmeasured", text, remedy=_REMEDY, deciding=False))
+    return found
 
 
 RULE = Rule(
@@ -31,7 +34,7 @@ RULE = Rule(
     meaning="The audit found no solve, or found a loop that may be one and could not capture it. "
     "This is never a failure, but it leaves the verdict inconclusive.",
     formula="(as unmeasured) no point was captured, or a loop outside every point reuses weights "
-    "or settles, and does not read a sequence.",
+    "or settles, depends on the inputs, and does not read a sequence.",
     causes=(
         "A feed-forward network, or an RNN that reads a sequence.",
         "A loop whose body is several statements, with no one function or module for `f`.",

@@ -3,7 +3,7 @@
 from ..evidence import Point
 from ..report import Finding
 from ..settings import Settings
-from .rule import Rule, blame, finding
+from .rule import Rule, blame, finding, solver_remedy
 
 
 def judge(point: Point, settings: Settings) -> list[Finding]:
@@ -15,9 +15,9 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
     remedy = (
         "Check those samples' inputs and the weights. If both are finite, the solve overflowed."
     )
-    found = blame("fail", broken, checked, text, remedy=remedy, value=None)
-    found.message = found.message.replace("worst first: ", "")
-    return [found]
+    if point.advice:
+        remedy = f"The solve overflowed. {solver_remedy(point, '')}"
+    return [blame("fail", broken, checked, text, remedy=remedy, value=None)]
 
 
 RULE = Rule(

@@ -27,7 +27,7 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
         if point.source == "discovered" and point.solver.name == "picard":
             text += f". The loop ran {steps} steps and is not at equilibrium at that depth."
         else:
-            text += f" after {steps} iterations." if steps else "."
+            text += f" after {steps} iteration{'s' * (steps > 1)}." if steps else "."
         remedy = solver_remedy(point, "Raise max_iter, or try another alpha or solver.")
         found = blame("fail", above, len(residuals), text, limit=limit, remedy=remedy)
     elif absent or not residuals:

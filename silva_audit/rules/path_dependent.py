@@ -16,7 +16,9 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
     if not several:
         text = f"{restarts.starts} other starts found no other fixed point; {score}."
         return [finding("pass", text, checked=len(alignment))]
-    text = f"Other starts reach other fixed points in {{samples}}, up to {{worst}} in all; {score}."
+    text = (
+        f"Other starts reach other fixed points in {{samples}}: up to {{worst}} a sample; {score}."
+    )
     remedy = "Keep the start fixed and report it, or make f a contraction."
     return [blame("warn", several, len(alignment), text, limit=1, remedy=remedy)]
 

@@ -9,19 +9,22 @@ from .rule import Case, Rule, finding, known, number
 RESIDUAL_FACTOR, RADIUS_RISE, ITERATION_FACTOR = 5, 0.02, 1.5
 
 
+def _promised(point: Point) -> float:
+    """The relative residual at which this point's solver stops, or 0 if that is not known."""
+    relative = point.solver.stop_mode == "relative"
+    return (point.solver.tol or 0.0) if relative else 0.0
+
+
 def _worsened(
     new: Point, old: Point, same_target: bool
 ) -> Iterator[tuple[str, float, float, float]]:
     """Each worst-sample figure: its name, its value, the baseline's, and its limit."""
     now, then = known(new.residual), known(old.residual)
     if now and then:
-        before = max(then.values())
-        yield (
-            "residual",
-            max(now.values()),
-            before,
-            RESIDUAL_FACTOR * max(before, new.residual_floor),
-        )
+        value, before = max(now.values()), max(then.values())
+        limit = RESIDUAL_FACTOR * max(before, new.residual_floor)
+        # How far below its tolerance a solve lands is luck, and varies with the batch.
+        yield "residual", value, before, max(limit, _promised(old))
     field = "damped_radius" if new.solver.alpha == old.solver.alpha else "radius"
     now, then = known(getattr(new, field)), known(getattr(old, field))
     if now and then:
@@ -70,7 +73,8 @@ RULE = Rule(
     summary="Clearly worse than the baseline",
     meaning="A point is clearly worse than in the `--baseline` report. Points are matched by name, "
     "and each report's worst sample is compared.",
-    formula=f"the residual is {RESIDUAL_FACTOR} times the baseline's (or the rounding floor's); "
+    formula=f"the residual is {RESIDUAL_FACTOR} times the baseline's (or the rounding floor's) "
+    "and above the baseline's relative `tol`; "
     f"the radius rose, beyond both error bars, by {RADIUS_RISE} or a quarter of its gap to 1; or "
     f"the steps to `max-residual` exceed {ITERATION_FACTOR} times the baseline's plus 2.",
     causes=("Further training, other solver settings, or other data.",),

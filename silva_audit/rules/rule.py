@@ -14,13 +14,17 @@ _NAMED = 5
 
 @dataclass(frozen=True)
 class Case:
-    """What rules about the whole model see. `unexplained` lists loops that were not captured."""
+    """What rules about the whole model see.
+
+    `unexplained` lists loops that were not captured, and `constant` those that ignore the inputs.
+    """
 
     points: Sequence[Point]
     settings: Settings
     synthetic: bool = False
     unexplained: Sequence[str] = ()
     baseline: Report | None = None
+    constant: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -89,13 +93,20 @@ def residual_limit(point: Point, settings: Settings) -> float:
     return max(settings.max_residual, point.residual_floor)
 
 
-def some(indices: Sequence[int], checked: int) -> str:
+def unconverged(point: Point, settings: Settings) -> set[int]:
+    """The samples whose residual is above the limit."""
+    limit = residual_limit(point, settings)
+    return {i for i, residual in known(point.residual).items() if residual > limit}
+
+
+def some(indices: Sequence[int], checked: int, ranked: bool) -> str:
     """As in "3 of 64 samples (worst first: 7, 2, 40)"."""
     if checked == 1:
-        return "the one sample"
+        return f"sample {indices[0]}, the only one checked" if indices[0] else "the one sample"
     named = ", ".join(map(str, indices[:_NAMED])) + (", ..." if len(indices) > _NAMED else "")
     count = f"all {checked}" if len(indices) == checked else f"{len(indices)} of {checked}"
-    return f"{count} samples ({'worst first: ' if len(indices) > 1 else 'sample '}{named})"
+    lead = "sample " if len(indices) == 1 else "worst first: " if ranked else ""
+    return f"{count} samples ({lead}{named})"
 
 
 def blame(
@@ -104,7 +115,8 @@ def blame(
     """A finding about some samples. `text` may hold {samples} and {worst}."""
     order = sorted(tripped, key=lambda index: -tripped[index])
     worst = tripped[order[0]]
-    message = text.replace("{samples}", some(order, checked)).replace("{worst}", number(worst))
+    samples = some(order, checked, ranked=tripped[order[-1]] < worst)
+    message = text.replace("{samples}", samples).replace("{worst}", number(worst))
     fields = {"value": worst} | fields
     return finding(
         status, message, checked=checked, affected=len(order), samples=order[:_LISTED], **fields
@@ -113,13 +125,12 @@ def blame(
 
 def unknown(point: Point, field: str, indices: Sequence[int]) -> Finding:
     """The finding for samples on which `field` could not be measured."""
-    reason = point.unmeasured.get(
-        field, "the numbers are not finite, or this solve did not run for them"
-    )
+    usual = "the numbers are not finite, or the forward pass did not run this solve"
+    reason = point.unmeasured.get(field, usual)
     checked = len(point.finite)
     return finding(
         "unmeasured",
-        f"Not measured for {some(indices, checked).replace('worst first: ', '')}: {reason}.",
+        f"Not measured for {some(indices, checked, ranked=False)}: {reason}.",
         checked=checked - len(indices),
         affected=len(indices),
         samples=list(indices[:_LISTED]),

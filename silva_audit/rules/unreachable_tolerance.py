@@ -22,7 +22,9 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
         text += (
             f" The solver spent all {point.solver.max_iter} iterations, ending on rounding noise."
         )
-    remedy = f"Set tol to {number(32 * floor)} or more, or use a wider dtype."
+    # `residual_floor` in the solver's own stop mode.
+    reachable = floor * (4 if point.dtype.endswith("16") else 32)
+    remedy = f"Set tol to {number(reachable)} or more, or use a wider dtype."
     return [finding("warn", text, value=tol, limit=floor, checked=len(residuals), remedy=remedy)]
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from ..evidence import Point
-from ..report import Finding
+from ..report import Finding, Status
 from ..settings import Settings
 from .rule import (
     Rule,
@@ -15,6 +15,7 @@ from .rule import (
     residual_limit,
     solver_remedy,
     tolerating,
+    unconverged,
     unknown,
 )
 
@@ -54,13 +55,16 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
         kinds[_classify(point, i, settings)][i] = radius
     failed = kinds["unstable"] | kinds["hopeless"]
     repelled = _repelled(point, settings)
+    kinked = known(point.kinks.growth, point.kinks.samples) if point.kinks else {}
     reaches = f"The damped spectral radius (alpha = {point.solver.alpha:g}) reaches {{worst}}"
     if failed:
         text = f"{reaches}, against a limit of {number(limit)}; it fails in {{samples}}."
         remedy = "Lower alpha."
+        # Away from the fixed point, such an eigenvalue says nothing about what damping can do.
+        if hopeless := kinds["hopeless"].keys() - unconverged(point, settings):
+            right = max(point.abscissa[i] or 0.0 for i in hopeless)
+            text += f" An eigenvalue of J has real part {number(right)}, so no damping helps."
         if kinds["hopeless"]:
-            right = max(point.abscissa[i] or 0.0 for i in kinds["hopeless"])
-            text += f" An eigenvalue of J has real part {number(right)}, so no damping helps there."
             remedy = (
                 "Scale the transition down, normalise its weights, or add the Jacobian penalty."
             )
@@ -68,11 +72,20 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
         found.remedy = solver_remedy(point, remedy)
     elif repelled:
         text = (
-            f"The iteration circles a fixed point whose damped spectral radius (alpha = "
-            f"{point.solver.alpha:g}) reaches {{worst}}, in {{samples}}."
+            f"The iteration cannot settle in {{samples}}: at the fixed point, which another solver "
+            f"found, the damped spectral radius (alpha = {point.solver.alpha:g}) reaches {{worst}}."
         )
         found = blame("fail", repelled, checked, text, limit=limit)
         found.remedy = solver_remedy(point, "Lower alpha.")
+    elif kinked:
+        text = (
+            "The state rests on a kink of f in {samples}, where J shows one side only. Under plain "
+            "iteration, each step multiplies a small disturbance by up to {worst}."
+        )
+        # Whether a smaller alpha would help, which decides for other solvers, needs a Jacobian.
+        status: Status = "fail" if point.solver.name == "picard" else "unmeasured"
+        found = blame(status, kinked, checked, text, limit=limit)
+        found.remedy = "Scale the transition down, or start the solve away from the kink."
     elif kinds["undecided"]:
         text = f"{reaches}, and its error bar straddles the limit in {{samples}}."
         found = blame("unmeasured", kinds["undecided"], checked, text, limit=limit)
@@ -89,7 +102,7 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
             f"The largest damped spectral radius is {number(worst)}; the limit is {number(limit)}."
         )
         return [finding("pass", text, value=worst, limit=limit, checked=checked)]
-    missed = len(failed | repelled | kinds["undecided"]) + len(absent)
+    missed = len(failed | repelled | kinked | kinds["undecided"]) + len(absent)
     return [tolerating(found, missed or len(point.finite), point, settings)]
 
 
@@ -98,8 +111,8 @@ def _repelled(point: Point, settings: Settings) -> dict[int, float]:
     if point.repulsion is None or point.solver.name != "picard":
         return {}
     radii = known(point.repulsion.damped_radius, point.repulsion.samples)
-    unconverged = {i for i in radii if (point.residual[i] or 0.0) > residual_limit(point, settings)}
-    return {i: radii[i] for i in unconverged if radii[i] >= max(1.0, settings.max_radius)}
+    adrift, limit = unconverged(point, settings), max(1.0, settings.max_radius)
+    return {i: radius for i, radius in radii.items() if i in adrift and radius >= limit}
 
 
 def _driver(point: Point) -> str:
@@ -117,7 +130,8 @@ RULE = Rule(
     summary="A disturbance of the state grows",
     meaning="A small disturbance of the state grows under the model's iteration. Anderson and "
     "Broyden can converge to such a point; that is only a warning if a smaller `alpha` would make "
-    "it stable. Where the error bar straddles the limit, the rule is unmeasured.",
+    "it stable. On a kink, such as ReLU's at zero, disturbances are followed through `f` itself. "
+    "Where the error bar straddles the limit, the rule is unmeasured.",
     formula="`rho((1 - alpha) I + alpha J) >= max-radius` under Picard iteration, or, under any "
     "solver, an eigenvalue of `J` has a real part of 1 or more (or of `max-radius`, if lower).",
     causes=(

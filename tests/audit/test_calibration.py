@@ -6,7 +6,7 @@ from benchmarks.zoo.healthy import healthy
 from silva_audit.rules import RULES
 
 
-@pytest.mark.parametrize("specimen", faulty(), ids=lambda specimen: specimen.name)
+@pytest.mark.parametrize("specimen", list(faulty()), ids=lambda specimen: specimen.name)
 def test_a_planted_fault_trips_its_rule(specimen):
     severity = RULES[specimen.rule].severity
     report = audited(specimen)
@@ -14,7 +14,7 @@ def test_a_planted_fault_trips_its_rule(specimen):
     assert severity == "warn" or report.verdict == "fail"
 
 
-@pytest.mark.parametrize("specimen", healthy(), ids=lambda specimen: specimen.name)
+@pytest.mark.parametrize("specimen", list(healthy()), ids=lambda specimen: specimen.name)
 def test_a_healthy_look_alike_passes_without_a_warning(specimen):
     report = audited(specimen)
     assert report.verdict == "pass", str(report)

@@ -1,0 +1,92 @@
+"""Hand-built points, for judging without a model."""
+
+from silva_audit import Settings
+from silva_audit import evidence as e
+from silva_audit.rules import Case
+from silva_audit.rules.gate import judge
+
+ADVICE = e.Advice(
+    solver="picard", alpha=0.5, max_iter=9, verified=True, config="CONFIG", residual=0,
+    damped_radius=0, curve=[],
+)  # fmt: skip
+BOTH = {"samples": [4, 7]}
+
+
+def point(solver="picard", alpha=1.0, tol=1e-5, max_iter=1000, steps=20, **changes):
+    """Two healthy samples, with every check done."""
+    ran = {"alpha": alpha, "tol": tol, "max_iter": max_iter, "iterations": steps}
+    healthy = {
+        "name": "p",
+        "source": "silva",
+        "solver": e.Solver(name=solver, stop_mode=changes.pop("stop_mode", "relative"), **ran),
+        "state_shape": [2, 3],
+        "finite": [True, True],
+        "residual": [1e-6, 1e-5],
+        "residual_floor": 2e-6,
+        "tolerance_floor": 1e-7,
+        "damped_radius": [0.25, 0.5],
+        "radius": changes.get("damped_radius", [0.25, 0.5]),
+        "damped_radius_error": [0, 0],
+        "radius_error": changes.get("damped_radius_error", [0, 0]),
+        "abscissa": [None, None],
+        "abscissa_error": [0, 0],
+        "distance": [1e-5, 2e-5],
+        "iterations_needed": [5, 10],
+        "jacobian_check": e.JacobianCheck(mismatch=[0, 0]),
+        "coupling": e.Coupling(size=0),
+        "jumps": e.Jumps(**BOTH, size=[0, 0], reach=0.01),
+        "restarts": restarts(1),
+        "drift": drift(0),
+        "gradient": gradient(),
+        "growth": growth(2),
+    }
+    return e.Point(**healthy | changes)
+
+
+def restarts(count):
+    return e.Restarts(**BOTH, starts=5, fixed_points=[1, count], alignment=[1, 0.5])
+
+
+def drift(change, flips=0, predictions=2):
+    curves = {"iterations": [], "change": [], "flips": []}
+    return e.Drift(**BOTH, **curves, own_change=change, own_flips=flips, predictions=predictions)
+
+
+def gradient(cosine=1.0, size=1.0, samples=(0, 1), **fields):
+    return e.Gradient(samples=samples, cosine=cosine, size_ratio=size, **fields)
+
+
+def growth(peak, other=1):
+    return e.Growth(**BOTH, singular_value=[1, 1], peak=[other, peak], peak_step=[0, 1])
+
+
+def hazard(kind, where="net.0", module="Noise", size=0.5, **fields):
+    fields |= {"kind": kind, "where": where, "module": module, "size": size}
+    return {"hazards": [e.Hazard(modes=["train"], **fields)]}
+
+
+def radii(value, error=0.0, right=None, **changes):
+    """The second sample's radius, and its rightmost real part."""
+    figures = {"damped_radius": [0.25, value], "damped_radius_error": [0, error]}
+    return figures | {"abscissa": [None, right]} | changes
+
+
+def repulsion(radius, **changes):
+    return {"repulsion": e.Repulsion(samples=[0, 1], damped_radius=[0.1, radius])} | changes
+
+
+def branches(*without):
+    return [
+        e.Term(role="B", path=f"b{i}", kind="", radius_without=r) for i, r in enumerate(without)
+    ]
+
+
+def judged(rule, *points, synthetic=False, baseline=None, **settings):
+    findings, _ = judge(Case(points, Settings().replace(**settings), synthetic, baseline=baseline))
+    return [found for found in findings if found.rule == rule]
+
+
+ADRIFT = {"residual": [1e-6, 0.5]}
+NEITHER = [None, None]
+ALONE = {"damped_radius": [0.5], "distance": [0]}
+KINK = {"kinks": e.Kinks(samples=[1], growth=[2])}
