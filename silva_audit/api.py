@@ -41,7 +41,7 @@ def audit(
     """
     if not callable(model):
         raise AuditError(f"the model must be a module or a function, not {type(model).__name__}")
-    settings = (settings or Settings.find()).replace(**changes)
+    settings = _settings(settings, changes)
     data = Data(name="given inputs") if bundled is None else _bundled(bundled)
     if inputs is None:
         if not isinstance(model, nn.Module):
@@ -71,9 +71,8 @@ def audit_fixed_point(
     """
     if not callable(f):
         raise AuditError(f"f must be a function or a module, not {type(f).__name__}")
-    if not isinstance(config, SolverConfig | None):
-        raise AuditError(f"config must be a SolverConfig, not {type(config).__name__}")
-    settings = (settings or Settings.find()).replace(**changes)
+    _require("config", config, SolverConfig)
+    settings = _settings(settings, changes)
     # f has its data bound in, so that can be neither moved nor split.
     settings = settings.model_copy(update={"device": None, "batch_size": None})
     try:
@@ -89,6 +88,16 @@ def audit_fixed_point(
 
     origin = Origin(Source(name=name or _name_of(f)), Data(name="given state"))
     return _run(model, f, Call((packing.pack(z0),)), settings, origin, baseline)
+
+
+def _require(name: str, value: object, kind: type) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise AuditError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
+
+
+def _settings(settings: Settings | None, changes: dict[str, Any]) -> Settings:
+    _require("settings", settings, Settings)
+    return (settings or Settings.find()).replace(**changes)
 
 
 def _bundled(name: str) -> Data:
@@ -115,6 +124,7 @@ def _run(
 ) -> Report:
     """`f` is given if the model does nothing but solve it."""
     earlier = Report.load(baseline) if isinstance(baseline, str | Path) else baseline
+    _require("baseline", earlier, Report)
     # A subject notes its modules' modes, which an audit in another thread may have switched.
     with TURN, progress_bar() as progress:
         subject, bare = Subject(model, holder=f), f is not None

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from .errors import AuditError
+from .errors import AuditError, describe
 
 _LABELS = frozenset({"y", "label", "labels", "target", "targets"})
 _PER_ROW_ARGUMENTS = frozenset({"batch", "lengths", "t", "time", "timesteps"})
@@ -40,27 +40,28 @@ class Call:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Call":
-        """The same call with every tensor changed, those of a graph object included."""
+        """The same call with every tensor changed, those in graphs and dataclasses included."""
 
         def visit(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
                 return change(leaf)
-            if not hasattr(leaf, "edge_index"):
+            if hasattr(leaf, "edge_index") and hasattr(leaf, "apply"):
+                return copy.copy(leaf).apply(change)
+            if not (hasattr(leaf, "edge_index") or tensors_in(leaf)):
                 return leaf
-            graph = copy.copy(leaf)
-            if hasattr(graph, "apply"):
-                return graph.apply(change)
-            vars(graph).update(tree_map(visit, vars(graph)))
-            return graph
+            record = copy.copy(leaf)
+            for name in getattr(leaf, "__dict__", None) or leaf.__slots__:
+                object.__setattr__(record, name, tree_map(visit, getattr(leaf, name)))
+            return record
 
         return Call(*tree_map(visit, (self.args, dict(self.kwargs))))
 
     @property
     def tensors(self) -> list[Tensor]:
         leaves = tree_leaves((self.args, dict(self.kwargs)))
+        others = [leaf for leaf in leaves if not hasattr(leaf, "edge_index")]
         graphs = [leaf for leaf in leaves if hasattr(leaf, "edge_index")]
-        fields = [getattr(graph, name, None) for graph in graphs for name in _GRAPH_FIELDS]
-        return [leaf for leaf in (*leaves, *fields) if isinstance(leaf, Tensor)]
+        return tensors_in([others, [getattr(g, n, None) for g in graphs for n in _GRAPH_FIELDS]])
 
     @property
     def rows(self) -> int | None:
@@ -105,7 +106,7 @@ class Batches:
             self.notes.add("the loader drops its last batch if that is short")
 
     def __iter__(self) -> Iterator[Call]:
-        for batch in self._source:
+        for batch in self._read():
             call = self._call(batch)
             rows, size = call.rows, self.batch_size
             if rows is None or size is None or rows <= size:
@@ -121,6 +122,14 @@ class Batches:
             return len(self._source) if isinstance(self._source, Sized) else None
         except TypeError:  # A DataLoader over an iterable data set has no length.
             return None
+
+    def _read(self) -> Iterator[Any]:
+        try:
+            yield from self._source
+        except AuditError:
+            raise
+        except Exception as error:
+            raise AuditError(f"reading a batch of the inputs failed: {describe(error)}") from error
 
     def _positional(self) -> list[inspect.Parameter]:
         return [p for p in self._parameters if p.kind < inspect.Parameter.VAR_POSITIONAL]

@@ -166,8 +166,11 @@ class Inspection:
 
     def _train_hazards(self) -> None:
         batch, subject = self.batch, self.runner.subject
+        # BatchNorm refuses to train on one row, as a loader's last batch may be.
+        alone = batch.call.rows == 1 and batch.has_rows and not self.runner.bare
+        call = batch.call.take(torch.zeros(2, dtype=torch.int64)) if alone else batch.call
         try:
-            session = self.runner.capture(batch.call, train=True)
+            session = self.runner.capture(call, train=True)
         except AuditError:
             # Training may need labels or a larger batch; then switch the mode under the eval f.
             session = self.runner.capture(batch.call)

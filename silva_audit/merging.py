@@ -34,6 +34,8 @@ def absorb(whole: Point, part: Point) -> None:
     whole.methods = list(dict.fromkeys(whole.methods + part.methods))
     whole.solver.iterations = _most(whole.solver.iterations, part.solver.iterations)
     whole.tolerance_floor = _most(whole.tolerance_floor, part.tolerance_floor)
+    # A batch of one row cannot show that rows interact.
+    whole.sample_unit = part.sample_unit if whole.sample_unit == "row" else whole.sample_unit
     whole.spent_budget |= part.spent_budget
     if part.jacobian_route == "differences" or whole.jacobian_route is None:
         whole.jacobian_route = part.jacobian_route

@@ -35,6 +35,8 @@ class Subject:
         """Move the model to `device`, and leave it as it was found, whatever happens."""
         if any(map(nn.parameter.is_lazy, self.root.parameters())):
             raise AuditError("the model has lazy layers with no weights yet; run it once first")
+        if any(parameter.is_meta for parameter in self.root.parameters()):
+            raise AuditError("the model is on the meta device, so it has no weights; load some")
         # A custom backward pass may add to these in place, so they are put out of its reach.
         gradients = [(p, p.grad) for p in self.root.parameters() if p.grad is not None]
         original = None

@@ -24,7 +24,8 @@ def choose_layout(site: Site) -> None:
                 break
             broken = broken or (leak if layout.promised else None)
         by_design = site.layout.unit == "graph" or (site.layout.unit == "state" and not broken)
-        site.point.coupling = broken or Coupling(size=0.0, by_design=by_design)
+        if site.layout.unit != "row" or site.samples.count > 1:
+            site.point.coupling = broken or Coupling(size=0.0, by_design=by_design)
     site.point.sample_unit = site.layout.unit
 
 

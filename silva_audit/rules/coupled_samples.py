@@ -9,9 +9,8 @@ from .rule import Rule, finding, number
 def judge(point: Point, settings: Settings) -> list[Finding]:
     coupling, checked = point.coupling, len(point.finite)
     if coupling is None:
-        return []
-    if checked == 1 and point.sample_unit == "row":
-        return [finding("unmeasured", "One sample has no batch mates to depend on.")]
+        reason = point.unmeasured.get("coupling", "each sample was alone in its batch")
+        return [finding("unmeasured", f"Not measured: {reason}.")]
     if not coupling.size:
         unit = "graph" if point.sample_unit == "graph" else "sample"
         text = f"No {unit} depends on the others in its batch."

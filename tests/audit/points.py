@@ -88,5 +88,4 @@ def judged(rule, *points, synthetic=False, baseline=None, **settings):
 
 ADRIFT = {"residual": [1e-6, 0.5]}
 NEITHER = [None, None]
-ALONE = {"damped_radius": [0.5], "distance": [0]}
 KINK = {"kinks": e.Kinks(samples=[1], growth=[2])}

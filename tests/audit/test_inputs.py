@@ -1,6 +1,6 @@
 """The forms that inputs take, streaming, and graphs as samples."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -52,6 +52,20 @@ def test_every_form_of_the_same_rows_gives_the_same_radii(form, host):
     assert labelled == ("label" in (report.provenance.data.note or ""))
 
 
+@pytest.mark.parametrize("slots", [False, True])
+def test_a_dataclass_of_tensors_is_copied_and_split(slots):
+    @dataclass(frozen=True, slots=slots)
+    class Rows:
+        x: torch.Tensor
+
+    model, x = sound()
+    given = Rows(x.clone())
+    report = audit(lambda rows: model(rows.x.mul_(2)), given, batch_size=4, effort="quick")
+    expected = audit(model, 2 * x, effort="quick").points[0].radius
+    assert torch.equal(given.x, x)
+    assert report.points[0].radius == pytest.approx(expected, abs=1e-4)
+
+
 def test_a_tuple_given_by_hand_fills_optional_arguments():
     model, x = sound()
 
@@ -72,6 +86,7 @@ def test_a_tuple_given_by_hand_fills_optional_arguments():
         (pd.DataFrame({"name": ["a", "b"]}), "must be numbers"),
         (np.array(["a"]), "must be numbers"),
         (torch.zeros(3, 5), r"shape \(3, 5\)"),
+        (map(int, "x"), "reading a batch of the inputs failed: ValueError"),
         ("data.pt", "forward pass failed"),
     ],
 )

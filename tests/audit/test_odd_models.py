@@ -151,13 +151,27 @@ def test_integer_inputs_stay_integers():
     assert (report.verdict, len(report.samples), complaints(report)) == ("pass", 5, set())
 
 
-def test_one_sample_has_no_batch_mates_to_check():
-    report = audit(*sound(rows=1), strict=True)
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_sample_alone_has_no_batch_mates_to_check(rows):
+    report = audit(*sound(rows=rows), strict=True, batch_size=1)
     assert report.verdict == "pass"
     assert finding(report, "coupled-samples").status == "unmeasured"
 
 
-def test_a_lazy_model_is_refused_untouched():
+def test_batch_norm_is_caught_on_one_sample():
+    model, x = hosted("cortex", nn.Sequential(nn.BatchNorm1d(8), linear(8)), torch.randn(1, 8))
+    assert finding(audit(model, x, effort="quick"), "stateful-transition").status == "fail"
+
+
+@pytest.mark.parametrize("name", ["settings", "baseline"])
+def test_a_dict_in_place_of_an_object_is_refused(name):
+    with pytest.raises(AuditError, match=f"{name} must be a"):
+        audit(*sound(), **{name: {"strict": True}})
+
+
+def test_a_model_without_weights_is_refused_untouched():
+    with pytest.raises(AuditError, match="meta device"):
+        audit(sound()[0].to("meta"), X)
     model = nn.Sequential(nn.LazyLinear(8), sound()[0])
     with pytest.raises(AuditError, match="lazy"):
         audit(model, X)

@@ -10,7 +10,6 @@ from silva_audit.rules.rule import number, some
 from tests.audit.points import (
     ADRIFT,
     ADVICE,
-    ALONE,
     BOTH,
     KINK,
     NEITHER,
@@ -148,9 +147,8 @@ TABLE = {
         ({"sample_unit": "state"}, "pass", "all of it is one sample"),
         ({"coupling": e.Coupling(size=0.1)}, "warn", "before the solve"),
         ({"coupling": e.Coupling(size=0.1), "sample_unit": "state"}, "warn", "as one sample"),
-        ({"finite": [True], "residual": [0], **ALONE}, "unmeasured", "no batch mates"),
-        ({"finite": [True], "residual": [0], **ALONE, "sample_unit": "graph"}, "pass", ""),
-        ({"coupling": None}, "unmeasured", "could not be run"),
+        ({"coupling": None}, "unmeasured", "alone in its batch"),
+        ({"coupling": None, "unmeasured": {"coupling": "why"}}, "unmeasured", "why"),
     ],
     "wrong-jacobian": [
         ({"jacobian_check": e.JacobianCheck(mismatch=[None, 1e-3])}, "fail", "sample 1, the only"),
@@ -162,7 +160,7 @@ TABLE = {
             "warn",
             "1% of the state in 1 of 2 samples (sample 7)",
         ),
-        ({"jumps": None}, "unmeasured", ""),
+        ({"jumps": None}, "unmeasured", "could not be run"),
     ],
     "far-from-equilibrium": [
         ({"distance": [0, 0.01]}, "pass", "at most 0.01 away"),
