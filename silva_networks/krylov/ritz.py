@@ -138,6 +138,8 @@ class Ritz:
         values = self.values[rows]
         heights = self._log_polynomial(rows, gauge.nearest(values, level[:, None]))
         heights.masked_fill_(values.imag < 0, math.inf)
+        # Closer in, the outermost value is the weakest, whatever it is out here.
+        heights.scatter_(1, gauge(values).argmax(1, keepdim=True), -math.inf)
         return values.gather(1, heights.argsort(1)[:, :_DIRECTIONS])
 
     def _risks(self, gauge: Gauge, rows: Tensor, directions: Tensor, levels: Tensor) -> Tensor:

@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 
-from silva_networks import spectrum
+from silva_networks import gmres, spectrum
 from silva_networks.krylov import Gauge, extents, resolvent
+from silva_networks.krylov.arnoldi import Arnoldi
 from silva_networks.krylov.dense import _by_squaring, dense_extent
 from silva_networks.krylov.eigen import Outermost
 from silva_networks.krylov.extents import _root, sample_groups
@@ -186,3 +187,60 @@ def test_gmres_notices_rows_that_interact():
     assert resolvent(lambda x: (x + 1e-3 * x.roll(1, 0)) @ weight, b, rows, 1e-8, 50).entangled
     cut_short = resolvent(lambda x: x @ weight, b, rows, 1e-8, 2)
     assert (cut_short.entangled, cut_short.converged, cut_short.iterations) == (False, False, 2)
+
+
+def test_one_unsolved_sample_is_enough_not_to_converge():
+    rates, b = torch.tensor([[0.0], [0.9]]) * torch.linspace(-1, 1, 50), torch.ones(2, 50)
+    assert not resolvent(lambda x: rates * x, b, Leading(b.shape, 1), 1e-4, 3).converged
+
+
+def test_gmres_stops_at_its_relative_tolerance_and_no_later():
+    rates, b = torch.linspace(1, 9, 80).double(), torch.full((80,), 100.0).double()
+    result = gmres(lambda x: rates * x, b, tol=1e-3, stop_mode="relative")
+    assert result.residuals[-1] <= 1e-3 < result.residuals[-2]
+
+
+def test_a_power_is_held_to_the_tolerance_of_its_root():
+    power = torch.tensor(0.8**5)
+    assert (power + Gauge().powered(5).tolerance(power)) ** 0.2 == pytest.approx(0.8008, abs=3e-5)
+
+
+@pytest.mark.parametrize("steps", range(14, 40, 3))
+def test_a_sample_is_done_only_when_both_sides_of_its_bar_are(steps):
+    rates = torch.cat((torch.linspace(-0.9, 0.8, 199), torch.tensor([0.91]))).double()
+    ritz, row = one_cycle(rates.diag(), steps), torch.tensor([0])
+    _, value, error = ritz.judge(Gauge(), torch.tensor([True]), final=True)
+    assert ritz._risks(Gauge(), row, ritz.values, (value + error)[None]) <= 0.1
+    assert error >= ritz.residuals[0, ritz.values.abs().argmax()]
+    done = len(ritz.judge(Gauge(), torch.tensor([True]), final=False)[0])
+    assert done == (error <= 1e-3 * value)
+
+
+def test_a_ritz_value_with_a_large_residual_is_not_accepted():
+    """The start hardly holds it, so nothing lies beyond it; that does not make it an eigenvalue."""
+    ritz = one_cycle(torch.linspace(-0.5, 0.9, 60).double().diag(), 25)
+    ritz.log_reach -= 50
+    residual = ritz.residuals[0, ritz.values.abs().argmax()].item()
+    ritz._condition = lambda rows, top: torch.full((len(rows),), 1e-2 / residual).double()
+    assert len(ritz.judge(Gauge(rtol=5e-3), torch.tensor([True]), final=False)[0]) == 0
+    assert len(ritz.judge(Gauge(rtol=5e-2), torch.tensor([True]), final=False)[0]) == 1
+
+
+def test_the_basis_stays_within_the_memory_budget(monkeypatch):
+    sizes, start = [], Arnoldi.reset
+    monkeypatch.setattr(
+        Arnoldi, "reset", lambda own, v: sizes.append(own.basis.nbytes) or start(own, v)
+    )
+    rates = torch.linspace(0, 0.5, 8192).repeat(3, 1).index_fill(1, torch.tensor(0), 0.9)
+    assert spectrum(lambda z: rates * z, rates, memory=2**20).converged.all()
+    assert 2**19 < max(sizes) <= 2**20
+
+
+def test_one_unsettled_gauge_is_enough_to_form_the_matrix():
+    """A cyclic shift has all its eigenvalues on one circle, which no short search can resolve."""
+    like, gauges = torch.zeros(200), [Gauge(rtol=1e-5), Gauge(rtol=10.0, limit=math.inf)]
+    found = extents(
+        lambda z: 0.9 * z.roll(1), like, Leading(like.shape, 0), gauges, precision=EPS32
+    )
+    assert found.converged.all()
+    assert "squaring" in found.methods
