@@ -88,8 +88,8 @@ def _needed(
 ) -> list[float | None]:
     reached = curves <= target
     radius = torch.tensor([r if r and r < 1 else math.nan for r in radii], dtype=torch.float64)
-    # In a cycle the radius can be small while the residual stays put, and then it predicts nothing.
-    radius = radius.masked_fill(1 - rate < (1 - radius) / 4, math.nan)
+    # In a cycle, or this far from the fixed point, the radius at the state predicts nothing.
+    radius = radius.masked_fill((1 - rate < (1 - radius) / 4) | (curves[-1] > 0.5), math.nan)
     extrapolated = len(curves) - 1 + ((target / curves[-1]).log() / radius.log()).ceil()
     return torch.where(reached[-1], reached.int().argmax(0), extrapolated).tolist()
 
