@@ -27,8 +27,8 @@ _RISK_AT_LIMIT = 1e-3
 """Of an eigenvalue beyond the gauge's limit, when the estimate is below it."""
 _MARGIN = 3
 """H is less sensitive to rounding than the A that it was projected from."""
-_DIRECTIONS = 6
-_FINER = 4.0 ** -torch.arange(4, dtype=torch.float64)
+_BLOCK = 2**17
+_FINER = 4.0 ** -torch.arange(3, dtype=torch.float64)
 _COARSER = 2.0 ** -torch.arange(-4, 30, 0.5, dtype=torch.float64)
 
 
@@ -74,27 +74,19 @@ class Ritz:
         reach = gauge.slope * condition
         rounding = self._moved(gauge, rows, value, reach, noise * unseen)
         target = torch.maximum(target[rows] - rounding, rounding + 1e-14)
-        directions = self._weakest(gauge, rows, value + target)
         limit = (2 * value.abs() + 1).clamp(max=gauge.limit)
-        distances = target[:, None] * _FINER
-        risks = self._risks(
-            gauge, rows, directions, torch.cat((value[:, None] + distances, limit[:, None]), 1)
-        )
-        done = (reach * residual <= target) | (residual <= noise)
-        done &= (risks[:, 0] <= _RISK) & (
-            (risks[:, -1] <= _RISK_AT_LIMIT) | (value + target >= limit)
-        )
-        above = _least_excluded(distances, risks[:, :-1])
-        if (unmet := forced & above.isinf()).any():
-            distances = (1 + value[unmet, None].abs()) * _COARSER
-            risks = self._risks(
-                gauge, rows[unmet], directions[unmet], value[unmet, None] + distances
-            )
-            above[unmet] = _least_excluded(distances, risks)
-        done |= forced
-        rows, value = rows[done], value[done]
+        at_bar, at_limit = self._risks(gauge, rows, torch.stack((value + target, limit), 1)).T
+        is_there = (reach * residual <= target) | (residual <= noise)
+        is_last = (at_bar <= _RISK) & ((at_limit <= _RISK_AT_LIMIT) | (value + target >= limit))
+        done = (is_there & is_last) | forced
+        rows, value, met = rows[done], value[done], at_bar[done] <= _RISK
+        above = target[done]
+        above[met] = self._headroom(gauge, rows[met], value[met], above[met, None] * _FINER)
+        if not met.all():
+            distances = (1 + value[~met, None].abs()) * _COARSER
+            above[~met] = self._headroom(gauge, rows[~met], value[~met], distances)
         below = self._moved(gauge, rows, value, reach[done], residual[done])
-        error = torch.maximum(below, above[done]) + rounding[done]
+        error = torch.maximum(below, above) + rounding[done]
         broken = self.broken[rows]
         return rows, value.masked_fill(broken, math.nan), error.masked_fill(broken, math.inf)
 
@@ -128,25 +120,26 @@ class Ritz:
             moved[steep] = torch.minimum(moved[steep], _MARGIN * tried)
         return moved
 
-    def _log_polynomial(self, rows: Tensor, points: Tensor) -> Tensor:
-        roots: Tensor = self.roots[rows][:, None]
-        across, up = points.real[..., None] - roots.real, points.imag[..., None] - roots.imag
-        return across.square_().addcmul_(up, up).log_().sum(2) / 2
+    def _risks(self, gauge: Gauge, rows: Tensor, levels: Tensor) -> Tensor:
+        """The chance that an eigenvalue beyond each of (rows, k) `levels` has gone unseen.
 
-    def _weakest(self, gauge: Gauge, rows: Tensor, level: Tensor) -> Tensor:
-        """The Ritz values beside which |P| is smallest on the contour at `level`."""
-        values = self.values[rows]
-        heights = self._log_polynomial(rows, gauge.nearest(values, level[:, None]))
-        heights.masked_fill_(values.imag < 0, math.inf)
-        # Closer in, the outermost value is the weakest, whatever it is out here.
-        heights.scatter_(1, gauge(values).argmax(1, keepdim=True), -math.inf)
-        return values.gather(1, heights.argsort(1)[:, :_DIRECTIONS])
+        On a contour, |P| is least beside one of its roots, so it is tried beside each Ritz value.
+        """
+        risks = torch.empty_like(levels)
+        block = max(1, _BLOCK // (levels.shape[1] * self.values.shape[1] * self.roots.shape[1]))
+        for start in range(0, len(rows), block):
+            part = slice(start, start + block)
+            points = gauge.nearest(self.values[rows[part], None], levels[part, :, None])[..., None]
+            roots = self.roots[rows[part], None, None]
+            across, up = points.real - roots.real, points.imag - roots.imag
+            heights = across.square_().addcmul_(up, up).log_().sum(3).amin(2) / 2
+            risks[part] = (self.log_reach[rows[part], None] - heights).exp()
+        return risks
 
-    def _risks(self, gauge: Gauge, rows: Tensor, directions: Tensor, levels: Tensor) -> Tensor:
-        """The chance that an eigenvalue beyond each of (rows, k) `levels` has gone unseen."""
-        points = gauge.nearest(directions[:, None], levels[..., None])
-        heights = self._log_polynomial(rows, points.flatten(1)).view(points.shape).amin(2)
-        return (self.log_reach[rows, None] - heights).exp()
+    def _headroom(self, gauge: Gauge, rows: Tensor, value: Tensor, distances: Tensor) -> Tensor:
+        """The last of the falling `distances` above `value` down to which every risk is small."""
+        excluded = (self._risks(gauge, rows, value[:, None] + distances) <= _RISK).cummin(1).values
+        return distances.masked_fill(~excluded, math.inf).amin(1)
 
     def restart(
         self, gauges: Sequence[Gauge], wanted: Tensor, rows: Tensor, kept: int
@@ -174,9 +167,3 @@ class Ritz:
             defect = defect + self.past.defect[rows]
         roots = torch.cat((self.past.roots[rows], values.gather(1, order[:, kept:])), dim=1)
         return q, Record(self.log_reach[rows], roots, defect)
-
-
-def _least_excluded(distances: Tensor, risks: Tensor) -> Tensor:
-    """The last of the falling `distances` up to which every risk is small enough."""
-    excluded = (risks <= _RISK).cummin(1).values
-    return distances.masked_fill(~excluded, math.inf).amin(1)

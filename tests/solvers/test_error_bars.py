@@ -107,7 +107,7 @@ def test_the_risk_at_an_eigenvalue_is_at_least_its_share_of_the_start():
     rates, row = torch.linspace(-0.5, 0.9, 60).double(), torch.tensor([0])
     ritz = one_cycle(rates.diag(), 12)
     levels = torch.tensor([[0.9, 1.0, 1.5]]).double()
-    risks = ritz._risks(Gauge(), row, ritz.values, levels)[0]
+    risks = ritz._risks(Gauge(), row, levels)[0]
     polynomial = (levels[0, :, None] - ritz.values.real).prod(1)
     image = (rates[:, None] - ritz.values.real).prod(1).norm()
     assert risks.tolist() == pytest.approx((image / polynomial).tolist())
@@ -210,7 +210,7 @@ def test_a_sample_is_done_only_when_both_sides_of_its_bar_are(steps):
     rates = torch.cat((torch.linspace(-0.9, 0.8, 199), torch.tensor([0.91]))).double()
     ritz, row = one_cycle(rates.diag(), steps), torch.tensor([0])
     _, value, error = ritz.judge(Gauge(), torch.tensor([True]), final=True)
-    assert ritz._risks(Gauge(), row, ritz.values, (value + error)[None]) <= 0.1
+    assert ritz._risks(Gauge(), row, (value + error)[None]) <= 0.1
     assert error >= ritz.residuals[0, ritz.values.abs().argmax()]
     done = len(ritz.judge(Gauge(), torch.tensor([True]), final=False)[0])
     assert done == (error <= 1e-3 * value)
