@@ -14,6 +14,7 @@ from functools import partial
 import numpy as np
 import torch
 from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigs
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from silva_networks import Jacobian, spectrum
@@ -25,6 +26,7 @@ from .workloads import CASES, Transition
 ACCURACY, LOOSE = 1e-3, 1e-2
 LARGEST_DENSE = 320
 """Above this width, dense eigenvalues take several times as long as ARPACK, and are not timed."""
+_POOLS = ThreadpoolController()
 
 
 def transposed(f: Transition, z: Tensor) -> Callable[[Tensor], Tensor]:
@@ -57,7 +59,11 @@ def by_arpack(samples: list[Transition], z: Tensor, tol: float, ncv: int | None 
             found = unfinished.eigenvalues
         return float(np.abs(found).max(initial=0))
 
-    return torch.tensor([radius(f, state) for f, state in zip(samples, z.split(1), strict=True)])
+    # SciPy's BLAS threads fight torch's for the cores, which can slow ARPACK forty times.
+    with _POOLS.limit(limits=1, user_api="blas"):
+        return torch.tensor(
+            [radius(f, state) for f, state in zip(samples, z.split(1), strict=True)]
+        )
 
 
 def true_radii(f: Transition, z: Tensor) -> Tensor:

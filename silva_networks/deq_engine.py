@@ -90,7 +90,9 @@ def silva_deq(
         result = solve(transition, init_state, config, samples, owner=owner)
         state, shapes = result.z, [tuple(init_state.shape)]
     else:
-        packing = _Packing(init_state, batch_dims)
+        # Parts that share a first axis keep it, so that an audit can tell their rows apart.
+        rows = {p.shape[:1] if isinstance(p, Tensor) and p.ndim > 1 else None for p in init_state}
+        packing = _Packing(init_state, batch_dims or int(len(rows) == 1 and None not in rows))
         z0 = packing.pack(init_state)
 
         def packed(z: Tensor) -> Tensor:

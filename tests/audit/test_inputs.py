@@ -233,3 +233,12 @@ def test_a_generator_gets_a_verdict_but_no_unverified_advice():
     report = audit(model, iter(x.split(2)))
     assert report.verdict == "fail" and report.points[0].advice is None
     assert "second pass" in finding(report, "not-converged").remedy
+
+
+def test_the_rows_of_a_tuple_state_in_silva_deq_are_samples():
+    def model(gain):
+        start = (torch.zeros(3, 2), torch.zeros(3, 4))
+        return silva.silva_deq(lambda state: tuple(gain * part + 1 for part in state), start)
+
+    report = audit(model, torch.tensor([[0.2], [0.7], [0.4]]))
+    assert report.points[0].radius == pytest.approx([0.2, 0.7, 0.4], abs=1e-3)
