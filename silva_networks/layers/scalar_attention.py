@@ -63,6 +63,7 @@ class _ScalarAttention(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
+        keys: Tensor
         queries, keys, values = ctx.saved_tensors
         weights = _weights(queries, keys)
         d_queries, d_keys, d_values = (torch.zeros_like(keys) if t is None else t for t in tangents)
