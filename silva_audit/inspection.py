@@ -154,7 +154,7 @@ class Inspection:
         # The first half twice over keeps every shape, and so every random draw, as it was.
         kept = rows // 2
         try:
-            half = self.runner.capture(batch.call.take(torch.arange(rows) % kept))
+            half = self.runner.capture(batch.call.take(torch.arange(rows, device="cpu") % kept))
         except AuditError:
             return
         for site in sites:
@@ -165,27 +165,27 @@ class Inspection:
                     measure_batch_mates(site, twin, kept, inherited)
 
     def _train_hazards(self) -> None:
-        batch, subject = self.batch, self.runner.subject
+        batch = self.batch
         # BatchNorm refuses to train on one row, as a loader's last batch may be.
         alone = batch.call.rows == 1 and batch.has_rows and not self.runner.bare
-        call = batch.call.take(torch.zeros(2, dtype=torch.int64)) if alone else batch.call
-        try:
-            session = self.runner.capture(call, train=True)
-        except AuditError:
-            # Training may need labels or a larger batch; then switch the mode under the eval f.
-            session = self.runner.capture(batch.call)
+        call = (
+            batch.call.take(torch.zeros(2, dtype=torch.int64, device="cpu"))
+            if alone
+            else batch.call
+        )
+        session = self.runner.capture(call, train=True)
         for site in batch.sites:
             with site.measuring("hazards"):
-                twin = self._twin(site, session)
-                subject.set_mode(train=True)
-                add_hazards(site.point, find_hazards(twin, "train"))
+                add_hazards(site.point, find_hazards(self._twin(site, session), "train"))
 
     def _twin(self, site: Site, session: Session) -> Site:
         found = _counterpart(site.found, self.batch.session, session)
+        if found is None and session.error:
+            raise Unmeasurable(f"in train mode, before this solve, {session.error}")
         if found is None:
             raise Unmeasurable(
-                "in train mode the loop does more than call this transition, such as dropout "
-                "between the calls; name the whole transition with silva_audit.mark(f, z0, z)"
+                "in train mode this loop is skipped, or does more than call the transition, such "
+                "as dropout; name the whole transition with silva_audit.mark(f, z0, z)"
             )
         found.bindings.restore()
         return open_site(found, site.subject, self.settings)

@@ -32,6 +32,8 @@ def isolated(seed: int, timeout: float | None) -> Iterator[set[str]]:
     with TURN, ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
+        # A GPU's backward pass would run in another thread, out of reach of what is set up here.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(observing(None))  # The audit's own solves are not for a `watch`.
         stack.enter_context(own_randomness(seed))
         stack.enter_context(full_precision())
@@ -95,6 +97,17 @@ def full_precision() -> Iterator[None]:
     finally:
         for switch, precision in zip(switches, before, strict=True):
             switch.fp32_precision = precision
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """cuDNN's recurrent layers have no derivative in eval mode, and never a second one."""
+    cudnn: Any = torch.backends.cudnn
+    before, cudnn.enabled = cudnn.enabled, False
+    try:
+        yield
+    finally:
+        cudnn.enabled = before
 
 
 @contextmanager

@@ -82,6 +82,9 @@ class Snapshot(Attributes):
                 tensor.data, tensor.requires_grad = storage, requires_grad
                 if tensor.grad is not grad:
                     tensor.grad = grad
+            elif tensor.is_inference() and tensor.device != storage.device:
+                with torch.inference_mode():
+                    tensor.data = storage
 
 
 def reachable(function: Any) -> Iterator[tuple[str, Any]]:

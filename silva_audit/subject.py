@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .errors import AuditError, describe
 from .inputs import Call
+from .isolation import own_randomness, without_cudnn
 from .snapshot import Snapshot, held_tensors, reachable
 
 
@@ -39,18 +40,23 @@ class Subject:
             raise AuditError("the model is on the meta device, so it has no weights; load some")
         # A custom backward pass may add to these in place, so they are put out of its reach.
         gradients = [(p, p.grad) for p in self.root.parameters() if p.grad is not None]
-        original = None
+        original, stack = None, ExitStack()
         try:
             for parameter, _ in gradients:
                 parameter.grad = None
             self._snapshot = original = Snapshot(self.root)
             if device is not None:
-                self.root.to(_usable(device))
+                _move(self.root, _usable(device))
+                # CUDA may have started only now, after the other generators were seeded.
+                stack.enter_context(own_randomness(torch.initial_seed()))
                 self.device, self._snapshot = torch.device(device), Snapshot(self.root)
-            elif len(devices := {p.device for p in self.root.parameters()}) == 1:
+            elif len(devices := _devices(self.root)) == 1:
                 self.device = devices.pop()
+            if any(isinstance(module, nn.RNNBase) for module in self.root.modules()):
+                stack.enter_context(without_cudnn())
             yield
         finally:
+            stack.close()
             if original:
                 original.restore()
             for parameter, gradient in gradients:
@@ -109,6 +115,24 @@ def _root_of(model: Any) -> nn.Module:
             root._modules[unique] = value
     root.training = all(child.training for child in root.children())
     return root
+
+
+def _devices(root: nn.Module) -> set[torch.device]:
+    return {tensor.device for tensor in list(root.parameters()) or root.buffers()}
+
+
+def _move(root: nn.Module, device: torch.device) -> None:
+    """`root.to(device)`, with plain attributes too, in a way that a `Snapshot` can undo."""
+    for _, _, tensor in held_tensors(root):
+        if tensor.device != device and tensor.is_leaf and tensor.layout == torch.strided:
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = tensor.data.to(device)
+    root.to(device)
+    for module in root.modules():
+        for name, value in vars(module).items():
+            held = Call((value,))
+            if name != "_modules" and any(tensor.device != device for tensor in held.tensors):
+                vars(module)[name] = held.map(lambda tensor: tensor.to(device)).args[0]
 
 
 def _usable(device: str) -> torch.device:

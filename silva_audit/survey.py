@@ -47,10 +47,13 @@ def badness(site: Site, settings: Settings) -> torch.Tensor:
     """How much each sample deserves a closer look: its radius, or more if it is unconverged."""
     point, limit = site.point, settings.at(site.point.name).max_residual
     radius, residual = (
-        torch.tensor([v or 0.0 for v in values]) for values in (point.damped_radius, point.residual)
+        torch.tensor([v or 0.0 for v in values], device="cpu")
+        for values in (point.damped_radius, point.residual)
     )
     excess = (1 + (residual / limit).log10() / 10).masked_fill(residual <= limit, 0)
-    return torch.maximum(radius, excess).masked_fill(~torch.tensor(point.finite), -math.inf)
+    return torch.maximum(radius, excess).masked_fill(
+        ~torch.tensor(point.finite, device="cpu"), -math.inf
+    )
 
 
 @dataclass

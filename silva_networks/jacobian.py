@@ -28,6 +28,13 @@ def plain_attention() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(fast)
 
 
+@contextmanager
+def _outside_inference() -> Iterator[None]:
+    """Leaving inference mode would also send a GPU's backward passes to another thread again."""
+    with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
 def difference_step(dtype: torch.dtype) -> float:
     """The relative step at which a central difference's rounding and kinks both stay small."""
     return {torch.float64: 1e-5, torch.float32: 1e-3}.get(dtype, 6e-2)
@@ -64,7 +71,7 @@ class Jacobian:
         self._jvp_routes: list[Callable[[], Map]] = [self._double_backward]
         if route != "autograd":
             self._jvp_routes.insert(route == "auto", lambda: self._forward_mode)
-        with torch.inference_mode(False):
+        with _outside_inference():
             self.z = z.detach().clone()
             if route == "auto":
                 try:
@@ -87,7 +94,7 @@ class Jacobian:
 
     def jvp(self, v: Tensor) -> Tensor:
         self.products += 1
-        with torch.inference_mode(False):
+        with _outside_inference():
             self._jvp = self._jvp or self._choose_jvp()
             return self._jvp(v.clone())
 
@@ -100,9 +107,9 @@ class Jacobian:
         if samples.count <= 1:
             return True
         generator = torch.Generator().manual_seed(0)
-        v = torch.rand(self.z.shape, generator=generator).sub_(0.5).to(self.z)
-        scales = torch.linspace(-2, 2, samples.count)[
-            torch.randperm(samples.count, generator=generator)
+        v = torch.rand(self.z.shape, generator=generator, device="cpu").sub_(0.5).to(self.z)
+        scales = torch.linspace(-2, 2, samples.count, device="cpu")[
+            torch.randperm(samples.count, generator=generator, device="cpu")
         ]
         scales = samples.spread(scales.to(self.z))
         plain = self.product(v)
@@ -126,7 +133,7 @@ class Jacobian:
     def _choose_jvp(self) -> Map:
         """The first route that is the transpose of `vjp`; forward mode can be silently wrong."""
         generator = torch.Generator().manual_seed(0)
-        u, v = torch.randn((2, *self.z.shape), generator=generator).to(self.z)
+        u, v = torch.randn((2, *self.z.shape), generator=generator, device="cpu").to(self.z)
         left = self._vjp(u) * v
         for build in self._jvp_routes:
             try:

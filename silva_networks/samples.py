@@ -78,7 +78,7 @@ class Leading(Samples):
 
     @property
     def sizes(self) -> Tensor:
-        return torch.full((self.count,), self.width)
+        return torch.full((self.count,), self.width, device="cpu")
 
 
 class Grouped(Samples):

@@ -37,7 +37,9 @@ def best_alpha(eigenvalues: Tensor) -> float | None:
     """The damping that minimises max |1 - alpha + alpha lambda|, if any brings it below 1."""
     if not len(eigenvalues):
         return None
-    grid = torch.cat((torch.arange(1, 10) / 1000, torch.arange(1, 101) / 100)).double()
+    grid = torch.cat(
+        (torch.arange(1, 10, device="cpu") / 1000, torch.arange(1, 101, device="cpu") / 100)
+    ).double()
     radii = (1 - grid[:, None] + grid[:, None] * eigenvalues).abs().amax(1)
     return round(grid[radii.argmin()].item(), 3) if radii.min() < 1 else None
 
@@ -129,4 +131,6 @@ def _spectrum(site: Site, f: Map, z: Tensor, alpha: float) -> tuple[float, Tenso
     found = search(site, [Gauge(alpha, rtol=1e-2)], jacobian, detail=min(site.samples.count, 64))
     pooled = [values[residuals < 0.1] for values, residuals in found.eigenvalues.values()]
     radius = (found.value + found.error).nan_to_num(math.inf).max().item()
-    return radius, torch.cat(pooled) if pooled else torch.zeros(0, dtype=torch.complex128)
+    return radius, torch.cat(pooled) if pooled else torch.zeros(
+        0, dtype=torch.complex128, device="cpu"
+    )

@@ -18,7 +18,7 @@ def measure_branches(site: Site) -> None:
     site.point.contraction_bound = contraction_bound(field, site.z)
     if not site.trusts_autodiff or not any(radii):
         return
-    worst = torch.tensor([radius or 0.0 for radius in radii]).argmax().view(1)
+    worst = torch.tensor([radius or 0.0 for radius in radii], device="cpu").argmax().view(1)
     gauge = Gauge(site.found.solver.alpha, rtol=1e-2, limit=torch.inf)
     for term, record in zip(field.terms, site.point.terms, strict=True):
         if any(term is branch for branch in field.branches):

@@ -33,7 +33,7 @@ def _leak(site: Site, samples: Samples) -> Coupling | None:
     """Any two indices differ in some bit, so splitting on each bit tries every pair of samples."""
     z, fz = site.z, site.fz
     generator = torch.Generator().manual_seed(site.seed)
-    push = (0.5 + torch.randn(z.shape, generator=generator)).to(z)
+    push = (0.5 + torch.randn(z.shape, generator=generator, device="cpu")).to(z)
     pushed = z + push * samples.spread(typical_entry(z, samples)).to(z.dtype)
     index, sizes = torch.arange(samples.count, device=z.device), samples.norms(fz)
     for bit in range((samples.count - 1).bit_length()):

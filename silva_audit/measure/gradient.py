@@ -82,12 +82,17 @@ def measure_gradient(site: Site, session: Session, tape: Tape, missing: list[str
     `site` belongs to `session`, a recorded pass in train mode.
     """
     with torch.enable_grad():
-        if not site.f(site.z).requires_grad:
-            raise Unmeasurable(NOTHING_TO_TRAIN)
-    z, w = site.finished, torch.randn(site.z.shape, generator=site.generator).to(site.z)
+        lasting = leaves_of(site.f(site.z))
+    if not lasting:
+        raise Unmeasurable(NOTHING_TO_TRAIN)
+    z, w = (
+        site.finished,
+        torch.randn(site.z.shape, generator=site.generator, device="cpu").to(site.z),
+    )
     with torch.enable_grad():
         fz = site.f(z)
-    parameters = leaves_of(fz)
+    # An f that differentiates an energy makes a new leaf at each call, which is no parameter.
+    parameters = {key: leaf for key, leaf in leaves_of(fz).items() if key in lasting}
     lives = [(found, _live(found, site, session, tape)) for found in session.equilibria]
     earlier = [t for found, live in lives if found.time < site.found.time for t in live or ()]
     # A gradient that passes through an earlier point would be blamed for that point's faults.
@@ -102,7 +107,8 @@ def measure_gradient(site: Site, session: Session, tape: Tape, missing: list[str
         torch.autograd.grad(fz, own, adjoint.x, retain_graph=True, materialize_grads=True)
     )
     live = next(live for found, live in lives if found is site.found)
-    if live is not None:
+    if live is not None and session.ending:
+        session.ending.restore()
         cotangents = tree_leaves(site.found.packing.unpack(w))
         trained = _flat(
             torch.autograd.grad(live, own, cotangents, retain_graph=True, materialize_grads=True)

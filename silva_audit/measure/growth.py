@@ -32,8 +32,11 @@ def measure_growth(site: Site) -> None:
         memory=site.memory,
     )
     singular = normal.value[0].sqrt()
-    radii = torch.tensor([1.0 if r is None else r for r in site.point.damped_radius])
-    peak, step = torch.ones_like(singular), torch.zeros(samples.count, dtype=torch.int64)
+    radii = torch.tensor([1.0 if r is None else r for r in site.point.damped_radius], device="cpu")
+    peak, step = (
+        torch.ones_like(singular),
+        torch.zeros(samples.count, dtype=torch.int64, device="cpu"),
+    )
     growing = (singular > 1) & (radii < 1)
 
     def power(product: Callable[[Tensor], Tensor], v: Tensor, k: int) -> Tensor:

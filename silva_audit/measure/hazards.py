@@ -104,6 +104,11 @@ def _differing(a: Values, b: Values) -> set[tuple[str, str]]:
     return {key for key in a.keys() & b.keys() if not same_values(a[key], b[key])}
 
 
+def _reordered(a: Tensor, b: Tensor) -> bool:
+    """Whether two values differ only as a GPU's sums do from one call to the next."""
+    return not a.is_cpu and a.is_floating_point() and relative_gap(a, b) <= repeat_noise(a)
+
+
 def _memory(site: Site, before: Snapshot, other: Tensor, mode: Mode, noisy: bool) -> list[Hazard]:
     root = site.subject.root
 
@@ -121,7 +126,11 @@ def _memory(site: Site, before: Snapshot, other: Tensor, mode: Mode, noisy: bool
     modules = dict(root.named_modules())
     # A plain attribute that merely keeps the last activation is no part of the model's state.
     saved = {(p, n) for p, n in start if n in modules[p]._buffers or n in modules[p]._parameters}
-    repeated = _differing(start, here)
+    repeated = {
+        key
+        for key in _differing(start, here)
+        if key in saved or not _reordered(start[key], here[key])
+    }
     changed = (_differing(start, there) & saved) | (repeated & saved if noisy else repeated)
     by_module: dict[str, list[str]] = defaultdict(list)
     for path, name in sorted(changed):

@@ -58,7 +58,7 @@ def measure_curves(site: Site, target: float) -> None:
     """The curves, the rate of their last steps, and the steps that `target` takes or would take."""
     point, found = site.point, site.found
     final = torch.tensor(
-        [math.nan if r is None else r for r in point.residual], dtype=torch.float64
+        [math.nan if r is None else r for r in point.residual], dtype=torch.float64, device="cpu"
     )
     if not len(found.trace):
         _replay(site, final)
@@ -74,7 +74,7 @@ def measure_curves(site: Site, target: float) -> None:
         for i, curve in zip(worst.tolist(), curves.T[worst].tolist(), strict=True)
     ]
     above_noise = curves[: len(norms)] > 8 * point.residual_floor
-    end = (above_noise * torch.arange(len(norms))[:, None]).amax(0, keepdim=True)
+    end = (above_noise * torch.arange(len(norms), device="cpu")[:, None]).amax(0, keepdim=True)
     start = (end - _RATE_WINDOW).clamp(min=0)
     rate = (norms.gather(0, end) / norms.gather(0, start)) ** (1 / (end - start))
     point.observed_rate = rate.masked_fill(end == start, math.nan)[0].tolist()
@@ -87,7 +87,9 @@ def _needed(
     curves: Tensor, radii: list[float | None], rate: Tensor, target: float
 ) -> list[float | None]:
     reached = curves <= target
-    radius = torch.tensor([r if r and r < 1 else math.nan for r in radii], dtype=torch.float64)
+    radius = torch.tensor(
+        [r if r and r < 1 else math.nan for r in radii], dtype=torch.float64, device="cpu"
+    )
     # In a cycle, or this far from the fixed point, the radius at the state predicts nothing.
     radius = radius.masked_fill((1 - rate < (1 - radius) / 4) | (curves[-1] > 0.5), math.nan)
     extrapolated = len(curves) - 1 + ((target / curves[-1]).log() / radius.log()).ceil()

@@ -87,7 +87,7 @@ class Site:
     def noise(self) -> Tensor:
         """Gaussian entries shaped as the state; rows share them, so the batch does not matter."""
         shared = self.samples.batch_dims if isinstance(self.samples, Leading) else 0
-        values = torch.randn(self.z.shape[shared:], generator=self.generator)
+        values = torch.randn(self.z.shape[shared:], generator=self.generator, device="cpu")
         return values.to(self.z).expand_as(self.z).contiguous()
 
     @cached_property

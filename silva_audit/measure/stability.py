@@ -45,7 +45,7 @@ def measure_radii(site: Site, limit: float) -> None:
     """Both radii, and the largest real part where they leave it open. Refined around `limit`."""
     point, alpha = site.point, site.found.solver.alpha
     gauges = [Gauge(alpha, limit=limit), Gauge(1.0, limit=math.inf)][: 1 if alpha == 1 else 2]
-    finite = torch.tensor(point.finite)
+    finite = torch.tensor(point.finite, device="cpu")
     found = search(site, gauges, only=finite.nonzero().flatten(), detail=PLOTTED_SAMPLES)
     point.jacobian_route = site.jacobian.route
     point.methods += sorted(found.methods)
@@ -89,7 +89,7 @@ def measure_norm(site: Site) -> None:
     """Hutchinson's |J|_F^2 = E |J^T v|^2 over random signs v, and its root's standard error."""
     products = (site.jacobian.product(site.noise().sign()) for _ in range(_PROBES))
     squares = torch.stack([site.samples.norms(product) ** 2 for product in products]).cpu()
-    squares[:, ~torch.tensor(site.point.finite)] = math.nan
+    squares[:, ~torch.tensor(site.point.finite, device="cpu")] = math.nan
     norm = squares.mean(0).sqrt()
     site.point.jacobian_norm = norm.tolist()
     site.point.jacobian_norm_error = ratio(squares.std(0) / math.sqrt(_PROBES), 2 * norm).tolist()
@@ -104,13 +104,15 @@ def measure_distance(site: Site, reach: float) -> None:
     """
     samples, device = site.samples, site.z.device
     residual = (site.fz - site.z).nan_to_num(0, 0, 0)
-    radii = torch.tensor([math.nan if r is None else r for r in site.point.damped_radius])
+    radii = torch.tensor(
+        [math.nan if r is None else r for r in site.point.damped_radius], device="cpu"
+    )
     # What is left of r could all lie along the slowest mode, so leave less where that is slower.
     margin = (1 - radii).abs().nan_to_num(1).min().item()
     rtol = max(min(1e-2, 0.05 * margin), 10 * site.jacobian.precision)
-    distance = torch.full((samples.count,), math.nan, dtype=torch.float64)
+    distance = torch.full((samples.count,), math.nan, dtype=torch.float64, device="cpu")
     near = (
-        torch.tensor([r is not None and r <= reach for r in site.point.residual])
+        torch.tensor([r is not None and r <= reach for r in site.point.residual], device="cpu")
         .nonzero()
         .flatten()
     )

@@ -17,7 +17,7 @@ def dense_extent(matrices: Tensor, gauge: Gauge, precision: float) -> tuple[Tens
     `matrices` is (samples, n, n), with entries of relative error `precision`. Repeated squaring
     settles most samples; an eigensolver, many times slower, takes the rest.
     """
-    value = torch.full((len(matrices),), math.nan, dtype=torch.float64)
+    value = torch.full((len(matrices),), math.nan, dtype=torch.float64, device="cpu")
     error = value.clone()
     if gauge.alpha is not None:
         value, error = _by_squaring(matrices, gauge.alpha, gauge.rtol, precision)
@@ -43,7 +43,9 @@ def sensitivity(matrices: Tensor, sizes: Tensor, gauge: Gauge, value: Tensor) ->
     generator = torch.Generator().manual_seed(0)
     moved = torch.zeros_like(value)
     for _ in range(_TRIALS):
-        noise = torch.randn(matrices.shape[1:], dtype=matrices.dtype, generator=generator)
+        noise = torch.randn(
+            matrices.shape[1:], dtype=matrices.dtype, generator=generator, device="cpu"
+        )
         shifted = gauge(torch.linalg.eigvals(matrices + sizes * noise)).amax(1)
         moved = torch.maximum(moved, (shifted - value).abs())
     return 4 * moved
@@ -62,8 +64,8 @@ def _by_squaring(
     parts = [_square(part, alpha, squarings) for part in matrices.split(block)]
     norms, traces = torch.cat(parts, dim=2).cpu().double().log()
     # Row s of `growth` is log |A^k| / k for k = 2^s. Every second power was scaled to norm 1.
-    powers = 2.0 ** torch.arange(squarings + 1, dtype=torch.float64)[:, None]
-    scaled = torch.arange(squarings + 1)[:, None] % 2 == 0
+    powers = 2.0 ** torch.arange(squarings + 1, dtype=torch.float64, device="cpu")[:, None]
+    scaled = torch.arange(squarings + 1, device="cpu")[:, None] % 2 == 0
     removed = (norms / powers * scaled).cumsum(0) - norms / powers * scaled
     growth = removed + norms / powers
     upper = growth.amin(0)

@@ -41,13 +41,15 @@ def outermost(
     samples leave the search as they finish.
     """
     count, width = like.shape
-    active = torch.arange(count)
+    active = torch.arange(count, device="cpu")
     rows = active.to(like.device)
 
     def random_rows() -> Tensor:
         # One draw for all samples, so that a sample's numbers do not depend on its batch.
-        vector = torch.randn(width, generator=generator)
-        masked = vector.to(like) * (torch.arange(width) < sizes[active, None]).to(like.device)
+        vector = torch.randn(width, generator=generator, device="cpu")
+        masked = vector.to(like) * (torch.arange(width, device="cpu") < sizes[active, None]).to(
+            like.device
+        )
         return torch.nn.functional.normalize(masked, dim=1)
 
     def on_active(vectors: Tensor) -> Tensor:
@@ -55,11 +57,13 @@ def outermost(
             return operator(vectors)
         return operator(torch.zeros_like(like).index_copy_(0, rows, vectors))[rows]
 
-    nothing = torch.full((len(gauges), count), math.nan, dtype=torch.float64)
-    unknown = torch.full((count, capacity), math.nan, dtype=torch.float64)
+    nothing = torch.full((len(gauges), count), math.nan, dtype=torch.float64, device="cpu")
+    unknown = torch.full((count, capacity), math.nan, dtype=torch.float64, device="cpu")
     found = Outermost(nothing, nothing.clone(), unknown.to(torch.complex128), unknown)
     arnoldi = Arnoldi(random_rows(), capacity, random_rows)
-    record = Record(sizes.double().log() / 2, torch.zeros(count, 0, dtype=torch.complex128))
+    record = Record(
+        sizes.double().log() / 2, torch.zeros(count, 0, dtype=torch.complex128, device="cpu")
+    )
     spent, below = 0, []
     while True:
         steps = min(stride, capacity - arnoldi.size)

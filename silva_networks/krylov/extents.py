@@ -60,7 +60,7 @@ def extents(
     """
     task = _Task(product, like, samples, gauges, precision, detail, memory, seed)
     found, sizes = task.found, task.sizes
-    chosen = torch.arange(samples.count) if only is None else only.cpu()
+    chosen = torch.arange(samples.count, device="cpu") if only is None else only.cpu()
     lone_radius = len(gauges) == 1 and gauges[0].alpha is not None and not detail
     degree = _DEGREE if lone_radius and like.dtype.itemsize >= 4 else 1
     formed = sizes[chosen] <= _FORMED[degree]
@@ -107,7 +107,9 @@ class _Task:
     def __post_init__(self) -> None:
         self.work = torch.promote_types(self.like.dtype, torch.float32)
         self.sizes = self.samples.sizes
-        blank = torch.full((len(self.gauges), self.samples.count), math.nan, dtype=torch.float64)
+        blank = torch.full(
+            (len(self.gauges), self.samples.count), math.nan, dtype=torch.float64, device="cpu"
+        )
         self.found = Extents(blank, torch.full_like(blank, math.inf), blank.isfinite())
 
     def converged(self) -> Tensor:
@@ -147,12 +149,14 @@ class _Task:
 
         Rounding then moves A by precision |A|, and the eigenvalue about |A| / rho times as far.
         """
-        vector = torch.randn(rows.shape[1], generator=torch.Generator().manual_seed(self.seed))
+        vector = torch.randn(
+            rows.shape[1], generator=torch.Generator().manual_seed(self.seed), device="cpu"
+        )
         image, gains = vector.to(rows).expand_as(rows), []
         for _ in range(2):
             image = operator(torch.nn.functional.normalize(image, dim=1))
             gains.append(row_norms(image).cpu())
-        slopes = torch.tensor([gauge.slope for gauge in self.gauges])[:, None]
+        slopes = torch.tensor([gauge.slope for gauge in self.gauges], device="cpu")[:, None]
         norm = slopes * torch.maximum(*gains).nan_to_num(0)
         return 4 * self.precision * norm**2 / value.abs().clamp(min=0.05).nan_to_num(1)
 
@@ -172,7 +176,7 @@ class _Task:
             for i in self._leading(group):
                 n = int(self.sizes[group[i]])
                 values = torch.linalg.eigvals(matrices[i, :n, :n].cpu().double())
-                found.eigenvalues[int(group[i])] = values, torch.zeros(n)
+                found.eigenvalues[int(group[i])] = values, torch.zeros(n, device="cpu")
 
     def _groups(
         self, index: Tensor, elements: Callable[[int], int]

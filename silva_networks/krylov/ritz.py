@@ -28,8 +28,8 @@ _RISK_AT_LIMIT = 1e-3
 _MARGIN = 3
 """H is less sensitive to rounding than the A that it was projected from."""
 _BLOCK = 2**17
-_FINER = 4.0 ** -torch.arange(3, dtype=torch.float64)
-_COARSER = 2.0 ** -torch.arange(-4, 30, 0.5, dtype=torch.float64)
+_FINER = 4.0 ** -torch.arange(3, dtype=torch.float64, device="cpu")
+_COARSER = 2.0 ** -torch.arange(-4, 30, 0.5, dtype=torch.float64, device="cpu")
 
 
 @dataclass
@@ -146,7 +146,7 @@ class Ritz:
     ) -> tuple[Tensor, Record]:
         """A real orthonormal basis of the `kept` outermost Ritz vectors, (rows, size, kept)."""
         values, vectors, matrix = self.values[rows], self.vectors[rows], self.matrix[rows]
-        depth = torch.full(values.shape, math.inf, dtype=torch.float64)
+        depth = torch.full(values.shape, math.inf, dtype=torch.float64, device="cpu")
         for gauge, needed in zip(gauges, wanted[:, rows], strict=True):
             level = gauge(values)
             own = (level.amax(1, keepdim=True) - level) / gauge.slope
