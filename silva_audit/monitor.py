@@ -212,3 +212,6 @@ def watch(
         for adapter in (silva.adapter, torchdeq.adapter, marked.adapter):
             stack.enter_context(adapter(session))
         yield monitor
+    if not monitor.metrics():
+        message = "watch saw no solve; a hand-written loop needs silva_audit.mark(f, z0, z)"
+        warnings.warn(message, stacklevel=3)

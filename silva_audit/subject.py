@@ -65,9 +65,6 @@ class Subject:
     def reset(self, train: bool) -> None:
         """Undo the last pass. Modules that were frozen in a training model stay frozen."""
         self._snapshot.restore()
-        self.set_mode(train)
-
-    def set_mode(self, train: bool) -> None:
         self.root.train(train)
         for module in self._frozen:
             module.training = False

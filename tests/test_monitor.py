@@ -246,3 +246,9 @@ def test_a_healthy_timeline_and_an_empty_one(tmp_path):
 def test_bad_arguments(arguments):
     with pytest.raises(AuditError, match="watch takes"), watch(*arguments):
         pass
+
+
+def test_a_watch_that_saw_no_solve_says_so():
+    model = nn.Linear(2, 2)
+    with pytest.warns(UserWarning, match="mark"), watch(model):
+        model(torch.ones(2))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .bytecode import repeats_blindly
 from .chains import SHORTEST, Chain, Law, chains, owner_of, size
 from .frames import Frame
 from .session import Session
@@ -167,32 +168,37 @@ def _plan(chain: Chain, sketcher: Sketcher) -> Loop:
 
 
 def _returned(chain: Chain, sketcher: Sketcher, passed: bool) -> list[int] | None:
-    """Where the owner's result holds the state: an iterate, or a last mix of iterates."""
+    """Where the owner's result holds the state.
+
+    Whatever a solver function returns in the state's shape is its answer, right or wrong. Any other
+    function may have gone on to compute something else, so there it must be an iterate.
+    """
     visit = sketcher.by_frame.get(chain.owner)
     places = []
     for part in chain.pairs:
         state, iterates = chain.visits[0].given[part], chain.iterates(part)
-        # Only a solver function may go back to an early iterate, such as its best one.
-        iterates = iterates[1:] if passed else iterates[-2:]
         slack = 8 * state.eps * size(iterates[-1])
-        if chain.law == "accelerated" and passed:
-            slack += 30 * size(iterates[-1] - iterates[-2])
         gaps = {
-            place: min(size(candidate.block - iterate) for iterate in iterates)
+            place: size(candidate.block - iterates[-1])
             for place, candidate in (visit.returned if visit else {}).items()
-            if candidate.shape == state.shape and place not in places
+            if candidate.shape == state.shape
+            and place not in places
+            and (passed or any(size(candidate.block - z) <= slack for z in iterates[1:]))
         }
-        best = min(gaps, key=lambda place: gaps[place], default=None)
-        if best is None or gaps[best] > slack:
+        if not gaps:
             return None
-        places.append(best)
+        places.append(min(gaps, key=lambda place: gaps[place]))
     return places
+
+
+def _statement(frame: Frame, owner: Frame) -> Frame:
+    """The call in `owner` that leads to `frame`."""
+    return next(f for f in (frame, *frame.ancestors()) if f.parent is owner)
 
 
 def _place(frame: Frame, owner: Frame) -> str:
     """file:line of the statement in `owner` that leads to `frame`."""
-    child = next(f for f in (frame, *frame.ancestors()) if f.parent is owner)
-    return f"{Path(owner.callee[0].co_filename).name}:{child.line}"
+    return f"{Path(owner.callee[0].co_filename).name}:{_statement(frame, owner).line}"
 
 
 def _digest(run: list[Visit], place: str, sketcher: Sketcher) -> None:
@@ -208,9 +214,10 @@ def _digest(run: list[Visit], place: str, sketcher: Sketcher) -> None:
 
 
 def _unexplained(sketcher: Sketcher, chosen: list[Chain]) -> list[str]:
-    """Loops that reuse weights, or settle, and neither read a sequence nor are accounted for."""
+    """Loops that iterate or reuse weights, and neither read a sequence nor are accounted for."""
     suspects: list[tuple[list[Visit], Frame]] = []
     sequences = _stacks(sketcher)
+    points = [chain.end for chain in chosen] + [found.time for found in sketcher.session.equilibria]
     for visits in sketcher.visits.values():
         for run in _runs(visits):
             start, end, owner = run[0].frame.start, run[-1].frame.end, owner_of(run)
@@ -218,12 +225,14 @@ def _unexplained(sketcher: Sketcher, chosen: list[Chain]) -> list[str]:
                 continue
             if _reads_a_sequence(run):
                 sequences.append((start, end))
-            elif len(run) >= _SUSPICIOUS and (_settles(run) or _reuses_weights(run)):
+            elif _iterates(run, owner, points) or (
+                len(run) >= _SUSPICIOUS and _reuses_weights(run)
+            ):
                 suspects.append((run, owner))
     for owner, run in sketcher.rounds.items():
         start, end = run[0].frame.start, run[-1].frame.end
         solving = any(chain.start < end and start < chain.end for chain in chosen)
-        if len(run) >= _SUSPICIOUS and not solving and _settles(run) and not _reads_a_sequence(run):
+        if not solving and _iterates(run, owner, points) and not _reads_a_sequence(run):
             suspects.append((run, owner))
     spans = []
     for run, owner in suspects:
@@ -241,6 +250,25 @@ def _unexplained(sketcher: Sketcher, chosen: list[Chain]) -> list[str]:
         if known.source == "marked" and earlier and not any(between):
             merged.remove(earlier[-1])
     return [place for _, _, place in merged]
+
+
+def _iterates(run: list[Visit], owner: Frame, points: list[int]) -> bool:
+    """Whether a loop settles, or keeps changing a tensor by one and the same step.
+
+    A broken solve does not settle, so that alone would miss the loops that matter most. `points`
+    are the times of the known solves; a loop that only repeats one of those is not another.
+    """
+    if len(run) >= _SUSPICIOUS and _settles(run):
+        return True
+    if owner.is_module_call or any(run[0].frame.start < t < run[-1].frame.end for t in points):
+        return False
+    changing = any(
+        len({visit.given[i].block.tobytes() for visit in run}) > 1
+        for i, first in run[0].given.items()
+        if all(i in visit.given and visit.given[i].shape == first.shape for visit in run)
+    )
+    site = _statement(run[0].frame, owner).site
+    return len(run) >= SHORTEST and changing and repeats_blindly(owner.callee[0], site)
 
 
 def _stacks(sketcher: Sketcher) -> list[tuple[int, int]]:

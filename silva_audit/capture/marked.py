@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
-from silva_networks.solvers import SolverConfig
+from silva_networks.solvers.updates import UPDATES
 
 from ..evidence import Solver
 from ..isolation import leaving_no_trace
@@ -46,7 +46,8 @@ def mark(
             session.note(worst_residual(state, packed(f, packing)(state)), iterations)
         return z
     with session.unprofiled():
-        SolverConfig(solver=solver, alpha=1.0 if alpha is None else alpha)
+        if solver not in UPDATES or not 0 < (1.0 if alpha is None else alpha) <= 2:
+            raise ValueError(f"mark takes an alpha in (0, 2], and one of {', '.join(UPDATES)}")
         packing, key = Packing(z), session.key("marked")
         if key in session.states:
             overwrite(z, packing, session.states[key])

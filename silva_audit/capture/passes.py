@@ -13,6 +13,7 @@ from silva_networks.solvers import SolverConfig
 from ..errors import AuditError, describe
 from ..inputs import Call
 from ..isolation import own_randomness
+from ..snapshot import Bindings
 from ..subject import Subject
 from . import discovered, marked, silva, torchdeq
 from .packing import is_inexact
@@ -45,6 +46,8 @@ class Runner:
     bare: bool = False
     configs: dict[Key, SolverConfig] = field(default_factory=dict)
     constant: dict[str, bool] = field(default_factory=dict)
+    _needs_grad: set[bool] = field(default_factory=set)
+    """The values of `train` at which the model cannot run under `no_grad`."""
 
     def capture(
         self, call: Call, *, train: bool = False, tape: AbstractContextManager[object] | None = None
@@ -60,6 +63,8 @@ class Runner:
         session.loops, session.unexplained = loops, unexplained
         if tape is None:
             silva.add_nested(session)
+        else:
+            session.ending = Bindings(self.subject.root, [found.f for found in session.equilibria])
         session.equilibria.sort(key=lambda found: found.time)
         seen: Counter[str] = Counter()
         for found in session.equilibria:
@@ -95,13 +100,35 @@ class Runner:
         states: Mapping[Key, Tensor],
         tape: AbstractContextManager[object] | None,
     ) -> Session:
+        """Training may need labels, so a train pass that fails still gives its solves so far."""
+        grad = tape is not None or train in self._needs_grad
+        session = self._attempt(call, train, loops, states, tape, grad)
+        if session.error and not grad and "grad" in str(session.error.__cause__):
+            # Such as a forward that registers a backward hook on its state.
+            again = self._attempt(call, train, loops, states, tape, grad=True)
+            if again.error is None:
+                self._needs_grad.add(train)
+            session = again
+        if session.error and not (train and tape is None):
+            raise session.error
+        return session
+
+    def _attempt(
+        self,
+        call: Call,
+        train: bool,
+        loops: object,
+        states: Mapping[Key, Tensor],
+        tape: AbstractContextManager[object] | None,
+        grad: bool,
+    ) -> Session:
         subject = self.subject
         subject.reset(train)
         call = subject.prepared(call, cast=not self.bare)
         session = Session(subject, call, states, self.configs, loops, discover=not self.bare)
         with ExitStack() as stack:
             stack.enter_context(own_randomness(self.seed))
-            stack.enter_context(torch.set_grad_enabled(tape is not None))
+            stack.enter_context(torch.set_grad_enabled(grad))
             stack.enter_context(tape or nullcontext())
             torchdeq.refresh(subject.root)
             for adapter in ADAPTERS:
@@ -110,8 +137,9 @@ class Runner:
                 session.output = subject.model(*call.args, **call.kwargs)
             except (Exception, SystemExit) as error:
                 shapes = ", ".join(str(tuple(tensor.shape)) for tensor in call.tensors)
-                raise AuditError(
+                session.error = AuditError(
                     f"the model's forward pass failed on inputs of shape {shapes or 'none'}: "
                     f"{describe(error)}"
-                ) from error
+                )
+                session.error.__cause__ = error
         return session

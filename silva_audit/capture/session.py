@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_leaves
 from silva_networks.samples import Grouped, Leading, Samples
 from silva_networks.solvers import SolverConfig
 
+from ..errors import AuditError
 from ..inputs import Call, holds_graph
-from ..snapshot import held_tensors
+from ..snapshot import Bindings, held_tensors
 from ..subject import Subject
 from .equilibrium import Equilibrium, Layout, Map
 from .packing import Packing
@@ -44,6 +45,9 @@ class Session:
     unexplained: list[str] = field(default_factory=list)
     digests: dict[str, int] = field(default_factory=dict)
     output: Any = None
+    error: AuditError | None = None
+    ending: Bindings | None = None
+    """How a recorded pass left the model, which its backward hooks rely on."""
     clock: Iterator[int] = field(default_factory=count)
 
     @property

@@ -105,7 +105,8 @@ class _Checked:
             )
         if self._overwrites is None:
             self._overwrites = given.is_inference() or given._version > 0
-        return fz
+        # An f that differentiates an energy turns autograd on for itself.
+        return fz.detach() if fz.requires_grad and not torch.is_grad_enabled() else fz
 
 
 def _layout(z: Tensor) -> str:

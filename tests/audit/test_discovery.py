@@ -232,3 +232,127 @@ def test_a_loop_that_drops_finished_samples_does_not_pass_on_a_fragment():
             return z
 
     assert audit(Retiring(), torch.randn(4, zoo.WIDTH)).verdict == "inconclusive"
+
+
+class Written(zoo.Base):
+    """A model whose forward is the given function of the model and its input."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.body = body
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def verdict_of(body):
+    return audit(Written(body), torch.randn(4, zoo.WIDTH)).verdict
+
+
+@pytest.mark.parametrize(
+    ("answer", "verdict"),
+    [
+        (lambda iterates: iterates[0], "fail"),
+        (lambda iterates: torch.stack(iterates).mean(0), "fail"),
+        (lambda iterates: iterates[1:], "pass"),
+    ],
+)
+def test_whatever_a_solver_function_returns_is_the_state(answer, verdict):
+    def solver(f, z):
+        iterates = [z]
+        for _ in range(25):
+            iterates.append(f(iterates[-1]))
+        return answer(iterates)
+
+    assert verdict_of(lambda model, x: solver(*model.transition(x))) == verdict
+
+
+def test_an_inline_loop_that_returns_an_early_iterate_fails():
+    def body(model, x):
+        iterates = [torch.zeros_like(x)]
+        for _ in range(40):
+            iterates.append(model.cell(iterates[-1], x))
+        return iterates[1]
+
+    assert verdict_of(body) == "fail"
+
+
+def chaotic(weight, x):
+    z = x
+    for _ in range(50):
+        z = torch.tanh(z @ weight + x)
+    return z
+
+
+def chaotic_while(weight, x):
+    z, steps = x, 0
+    while steps < 5:
+        z, steps = torch.tanh(z @ weight + x), steps + 1
+    return z
+
+
+def indexed(weight, x):
+    z = x
+    for t in range(10):
+        z = torch.tanh(z @ weight + x[:, t, None])
+    return z
+
+
+@pytest.mark.parametrize(
+    ("second", "verdict"),
+    [(chaotic, "inconclusive"), (chaotic_while, "inconclusive"), (indexed, "pass")],
+)
+def test_a_second_loop_is_noticed_even_if_it_never_settles(second, verdict):
+    weight = torch.randn(zoo.WIDTH, zoo.WIDTH)
+    assert verdict_of(lambda model, x: second(weight, zoo.picard(*model.transition(x)))) == verdict
+
+
+@pytest.mark.parametrize(("rate", "verdict"), [(0.2, "fail"), (0.0, "pass")])
+def test_a_train_pass_that_needs_labels_still_shows_its_solves(rate, verdict):
+    def body(model, x):
+        p = rate * model.training
+        z = zoo.picard(lambda z: nn.functional.dropout(model.cell(z, x), p), torch.zeros_like(x))
+        return nn.functional.cross_entropy(z, None) if model.training else z
+
+    assert verdict_of(body) == verdict
+
+
+def test_a_train_pass_that_fails_before_its_solve_does_not_pass():
+    def body(model, x):
+        assert not model.training
+        return zoo.picard(*model.transition(x))
+
+    assert verdict_of(body) == "inconclusive"
+
+
+def test_an_unguarded_backward_hook_that_removes_itself():
+    def body(model, x):
+        f, z = model.transition(x)
+        with torch.no_grad():
+            z = zoo.picard(f, z)
+        image = f(z.requires_grad_())
+
+        def adjoint(g):
+            model.hook.remove()
+            return zoo.picard(lambda u: g + torch.autograd.grad(image, z, u, True)[0], g)
+
+        model.hook = image.register_hook(adjoint)
+        return model.head(image)
+
+    report = audit(Written(body), torch.randn(4, zoo.WIDTH))
+    assert report.verdict == "pass"
+    assert report.points[0].gradient.size_ratio == pytest.approx(1, abs=1e-3)
+
+
+def test_descent_on_an_energy_has_the_gradient_that_it_unrolls():
+    def body(model, x):
+        def f(z):
+            with torch.enable_grad():
+                z = z if z.requires_grad else z.detach().requires_grad_()
+                energy = (z - x).square().sum() + model.cell.body(z).square().sum()
+                return z - 0.3 * torch.autograd.grad(energy, z, create_graph=True)[0]
+
+        return model.head(zoo.picard(f, torch.zeros_like(x)))
+
+    gradient = audit(Written(body), torch.randn(4, zoo.WIDTH)).points[0].gradient
+    assert (gradient.cosine, gradient.size_ratio) == pytest.approx((1, 1), abs=1e-2)

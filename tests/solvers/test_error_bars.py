@@ -244,3 +244,27 @@ def test_one_unsettled_gauge_is_enough_to_form_the_matrix():
     )
     assert found.converged.all()
     assert "squaring" in found.methods
+
+
+def test_gmres_keeps_to_its_budget_across_restarts():
+    rates, b = torch.linspace(-0.999, 0.999, 400).double(), torch.ones(1, 400).double()
+    assert resolvent(lambda x: rates * x, b, Leading(b.shape, 1), 1e-12, 70).iterations == 70
+
+
+def test_gmres_notices_one_pair_of_rows_that_interacts():
+    b, mixing = torch.randn(4, 6).double(), torch.eye(4).double()
+    mixing[0, 1], weight = 0.1, torch.randn(6, 6).double() / 5
+    assert resolvent(lambda x: mixing @ x @ weight, b, Leading(b.shape, 1), 1e-8, 50).entangled
+
+
+def test_a_search_cut_short_above_one_still_has_a_finite_bar():
+    ritz = one_cycle(torch.linspace(-0.5, 3, 60).double().diag(), 6)
+    _, value, error = ritz.judge(Gauge(), torch.tensor([True]), final=True)
+    assert value < 3 < value + error < 4
+
+
+def test_a_bar_is_narrowed_below_the_tolerance_where_it_can_be():
+    ritz = one_cycle(
+        torch.cat((torch.linspace(-0.3, 0.3, 59), torch.ones(1) / 2)).double().diag(), 20
+    )
+    assert ritz.judge(Gauge(), torch.tensor([True]), final=False)[2] < 5e-5
