@@ -17,7 +17,7 @@ from .measure.coupling import choose_layout, measure_batch_mates
 from .measure.drift import measure_drift
 from .measure.gradient import Tape, measure_gradient, without_gradient
 from .measure.growth import measure_growth
-from .measure.hazards import find_hazards
+from .measure.hazards import find_hazards, find_hazards_between
 from .measure.jumps import measure_jumps
 from .measure.restarts import measure_restarts
 from .measure.site import Site, Unmeasurable
@@ -25,7 +25,7 @@ from .measure.stability import measure_repulsion
 from .merging import add_hazards
 from .rules import RULES
 from .rules.gate import why_skipped
-from .rules.rule import residual_limit
+from .rules.rule import unsettled
 from .settings import MIB, Settings
 from .survey import Batch, badness
 
@@ -107,7 +107,10 @@ class Inspection:
                 if self._wants(site, name):
                     with site.measuring(name):
                         measure(site)
-            if self._is_unconverged(site) and "damped_radius" not in site.point.unmeasured:
+            if (
+                unsettled(site.point, self.settings.at(site.point.name))
+                and "damped_radius" not in site.point.unmeasured
+            ):
                 with site.measuring():
                     measure_repulsion(site)
             if self.settings.effort != "quick":
@@ -119,10 +122,6 @@ class Inspection:
         self._batch_mates([site for site in sites if self._wants(site, "coupling")])
         self._train_hazards()
         self._gradients([site for site in sites if self._wants(site, "gradient")])
-
-    def _is_unconverged(self, site: Site) -> bool:
-        limit = residual_limit(site.point, self.settings.at(site.point.name))
-        return any(residual and residual > limit for residual in site.point.residual)
 
     def _wants(self, site: Site, name: str) -> bool:
         """Whether a selected rule needs this measurement, and it can be taken."""
@@ -177,6 +176,11 @@ class Inspection:
         for site in batch.sites:
             with site.measuring("hazards"):
                 add_hazards(site.point, find_hazards(self._twin(site, session), "train"))
+        for site in batch.sites:
+            if site.found.between and not _counterpart(site.found, batch.session, session):
+                # Something beside f has changed the loop, and it may be one of these.
+                with site.measuring():
+                    add_hazards(site.point, find_hazards_between(site))
 
     def _twin(self, site: Site, session: Session) -> Site:
         found = _counterpart(site.found, self.batch.session, session)

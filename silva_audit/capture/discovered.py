@@ -73,6 +73,8 @@ class _Tap(Follower):
                 run.open = True
             elif run.open and frame.callee == run.loop.callee:
                 run.enter(frame, python)
+            elif run.open and frame.is_module_call and frame.parent and run.frame:
+                run.pass_by(frame, python)
 
     def leave(self, frame: Frame, python: types.FrameType, result: Any) -> None:
         for run in self._runs:
@@ -92,6 +94,15 @@ class _Run:
         self.frame: Frame | None = None
         self._seen = self._steps = 0
         self._offset: Tensor | float = 0.0
+        self._passed: list[tuple[Frame, Tensor]] = []
+        self._between: dict[nn.Module, Tensor] = {}
+
+    def pass_by(self, frame: Frame, python: types.FrameType) -> None:
+        """Note a module that the loop itself calls on one tensor, after its first step."""
+        args, kwargs = arguments(python)
+        beside = self._steps == 1 and frame.parent and frame.parent.identity == self.loop.owner
+        if beside and len(args) == 1 and isinstance(args[0], Tensor) and not kwargs:
+            self._passed.append((frame, args[0].detach().clone()))
 
     def enter(self, frame: Frame, python: types.FrameType) -> None:
         self._seen += 1
@@ -108,6 +119,7 @@ class _Run:
         if self._steps == 0:
             self._z0, self._first_call = self._given, (callable_of(python), leaves, structure)
         elif self._steps == 1:
+            self._between = {f.module: x for f, x in self._passed if f.module and not f.python}
             if self.loop.law == "offset":
                 self._offset = self._given - self._state
                 self._z0 = self._z0 - self._offset
@@ -157,6 +169,7 @@ class _Run:
                 solver=Solver(name=loop.solver, alpha=damping, iterations=self._steps),
                 trace=self._trace,
                 bindings=self._bindings,
+                between=self._between,
             )
         )
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from silva_networks.field import Field
 from silva_networks.samples import Samples
@@ -89,6 +89,8 @@ class Equilibrium:
     path: str = ""
     nested: bool = False
     live: Any = None
+    between: dict[nn.Module, Tensor] = field(default_factory=dict)
+    """The modules that an inline loop calls between the calls of f, each with its argument."""
     backward: dict[str, Any] = field(default_factory=dict)
 
     @property

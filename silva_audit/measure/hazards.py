@@ -2,12 +2,18 @@
 
 import random
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from silva_networks.samples import Leading
+
+from ..capture.equilibrium import Layout
+from ..capture.packing import Packing
+from ..capture.session import packed
 from ..evidence import Hazard
 from ..isolation import own_randomness
 from ..snapshot import Snapshot, held_tensors, same_values
@@ -31,6 +37,18 @@ def find_hazards(site: Site, mode: Mode) -> list[Hazard]:
     found += _memory(site, before, other, mode, noisy=bool(found))
     before.restore()
     return found
+
+
+def find_hazards_between(site: Site) -> list[Hazard]:
+    """Those of the modules that an inline loop calls beside f, each tried alone in train mode."""
+    site.subject.reset(train=True)
+    hazards = []
+    for module, argument in site.found.between.items():
+        guarded = packed(module, Packing(argument))
+        twin = replace(site, found=replace(site.found, f=guarded, z=argument, z0=argument))
+        twin.layout = Layout(Leading(argument.shape, 0), "state")
+        hazards += find_hazards(twin, "train")
+    return hazards
 
 
 def _hazard(site: Site, path: str | None, mode: Mode, **fields: Any) -> Hazard:

@@ -33,8 +33,8 @@ RULE = Rule(
     summary="No solve was found (inconclusive)",
     meaning="The audit found no solve, or found a loop that may be one and could not capture it. "
     "This is never a failure, but it leaves the verdict inconclusive.",
-    formula="(as unmeasured) no point was captured, or a loop outside every point reuses weights "
-    "or settles, depends on the inputs, and does not read a sequence.",
+    formula="(as unmeasured) no point was captured, or a loop outside every point repeats one "
+    "step, reuses weights or settles, depends on the inputs, and does not read a sequence.",
     causes=(
         "A feed-forward network, or an RNN that reads a sequence.",
         "A loop whose body is several statements, with no one function or module for `f`.",

@@ -99,6 +99,13 @@ def unconverged(point: Point, settings: Settings) -> set[int]:
     return {i for i, residual in known(point.residual).items() if residual > limit}
 
 
+def unsettled(point: Point, settings: Settings) -> set[int]:
+    """The samples whose residual is above its limit, or has stopped falling well above rounding."""
+    rates, noise = known(point.observed_rate), 100 * point.residual_floor
+    stuck = {i for i, r in known(point.residual).items() if r > noise and rates.get(i, 0) > 0.99}
+    return stuck.union(unconverged(point, settings))
+
+
 def some(indices: Sequence[int], checked: int, ranked: bool) -> str:
     """As in "3 of 64 samples (worst first: 7, 2, 40)"."""
     if checked == 1:

@@ -17,6 +17,7 @@ from .rule import (
     tolerating,
     unconverged,
     unknown,
+    unsettled,
 )
 
 
@@ -111,7 +112,7 @@ def _repelled(point: Point, settings: Settings) -> dict[int, float]:
     if point.repulsion is None or point.solver.name != "picard":
         return {}
     radii = known(point.repulsion.damped_radius, point.repulsion.samples)
-    adrift, limit = unconverged(point, settings), max(1.0, settings.max_radius)
+    adrift, limit = unsettled(point, settings), max(1.0, settings.max_radius)
     return {i: radius for i, radius in radii.items() if i in adrift and radius >= limit}
 
 

@@ -63,7 +63,6 @@ class _ScalarAttention(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
-        keys: Tensor
         queries, keys, values = ctx.saved_tensors
         weights = _weights(queries, keys)
         d_queries, d_keys, d_values = (torch.zeros_like(keys) if t is None else t for t in tangents)
@@ -71,7 +70,8 @@ class _ScalarAttention(torch.autograd.Function):
         offset = d_values - values * (d_queries * mean_key + queries * mean_d_key)
         sums = torch.stack([offset, values * d_queries, values * queries], dim=-2) @ weights
         direct, by_queries, by_keys = sums.unbind(-2)
-        return direct + keys * by_queries + d_keys * by_keys
+        tangent: Tensor = direct + keys * by_queries + d_keys * by_keys
+        return tangent
 
 
 _apply: Callable[..., Tensor] = _ScalarAttention.apply

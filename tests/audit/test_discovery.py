@@ -356,3 +356,36 @@ def test_descent_on_an_energy_has_the_gradient_that_it_unrolls():
 
     gradient = audit(Written(body), torch.randn(4, zoo.WIDTH)).points[0].gradient
     assert (gradient.cosine, gradient.size_ratio) == pytest.approx((1, 1), abs=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("extra", "rule"),
+    [
+        (nn.Dropout(0.2, inplace=True), "random-transition"),
+        (nn.BatchNorm1d(zoo.WIDTH), "stateful-transition"),
+    ],
+)
+def test_an_unsafe_module_between_the_calls_is_named(extra, rule):
+    def body(model, x):
+        z = torch.zeros_like(x)
+        for _ in range(40):
+            z = model.extra(model.cell(z, x))
+        return z
+
+    model = Written(body)
+    model.extra = extra
+    report = audit(model, torch.randn(4, zoo.WIDTH))
+    assert [(f.status, f.where) for f in report.findings if f.rule == rule] == [("fail", "extra")]
+
+
+def test_dropout_in_a_head_that_reads_every_iterate_passes():
+    def body(model, x):
+        z, readings = torch.zeros_like(x), []
+        for _ in range(40):
+            z = model.cell(z, x)
+            readings.append(model.head(z))
+        return readings[-1]
+
+    model = Written(body)
+    model.head = nn.Sequential(nn.Dropout(0.5), model.head)
+    assert audit(model, torch.randn(4, zoo.WIDTH)).verdict == "pass"

@@ -366,3 +366,12 @@ def test_a_solve_inside_a_transition_is_a_point_too(steps, failing):
 def test_a_jump_at_a_state_of_zero_is_found():
     report = audit_fixed_point(torch.sign, ZERO)
     assert finding(report, "discontinuous-transition").status == "warn"
+
+
+def test_a_cycle_too_small_for_the_residual_limit_is_still_unstable():
+    def f(z):
+        return 1000 + torch.tanh(-3 * (z - 1000)) / 2
+
+    report = audit_fixed_point(f, torch.zeros(4, 3), SolverConfig(max_iter=200))
+    assert max(report.points[0].residual) < 1e-3
+    assert finding(report, "unstable").status == "fail"
