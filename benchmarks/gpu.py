@@ -48,7 +48,8 @@ def speed() -> None:
     columns = ("Radii, ms", "Lead over ARPACK or dense", "Solve, ms", "Lead over TorchDEQ")
     heading(torch.cuda.get_device_name(), "Family", "State", "Radius", "Weights", *columns)
     radii, solves = [], []
-    for case in (case for case in CASES if case.tuned and case.trained == (case.radius > 0.9)):
+    # ARPACK goes to the device and back for each product of each sample, so batches stay small.
+    for case in (c for c in CASES if c.tuned and c.trained and c.radius > 0.9 and c.shape[0] <= 16):
         f, z = prepared(case)
         f, z = copy.deepcopy(f).cuda(), z.cuda()
         cells, lead, _ = compare(f, z)

@@ -13,8 +13,14 @@ from torch import Tensor, nn
 from silva_audit import Report, audit
 from silva_audit.load import load_data, load_model
 from silva_audit.render import FORMATS
+from silva_audit.rules import RULES
 from silva_audit.settings import Limits
-from silva_networks import SILVACortexLayer, SolverConfig
+from silva_networks import (
+    SILVACortexLayer,
+    SolverConfig,
+    images_to_silva_pixel_graph,
+    tabular_to_silva_graph,
+)
 
 from .processes import COMMAND, cost
 from .timing import best_time, heading, row
@@ -115,6 +121,13 @@ def stages(folder: Path, times: int) -> dict[str, Callable[[], object]]:
     work["Discovering and auditing a loop of 50 steps"] = partial(
         audit, Loop(50 * times), rows[:32]
     )
+    model, images = small(), torch.rand(100 * times, 3, 16, 16)
+    for name in (name for name, rule in RULES.items() if rule.judge_point):
+        work[f"Auditing 200 samples thoroughly for `{name}`"] = partial(
+            audit, model, rows[: 200 * times], select=[name], effort="thorough"
+        )
+    work["A kNN graph of 2,000 rows"] = partial(tabular_to_silva_graph, rows[: 2000 * times])
+    work["A pixel graph of 100 images"] = partial(images_to_silva_pixel_graph, images)
     work["Reading a report of 10,000 samples"] = partial(Report.load, saved)
     report = Report.load(saved)
     return work | {f"Rendering it as {n}": partial(f.render, report) for n, f in FORMATS.items()}
