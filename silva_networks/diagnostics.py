@@ -1,16 +1,14 @@
 """Local stability of a fixed point: spectral radii and the Jacobian's norm."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from .field import Map
 from .jacobian import Jacobian, plain_attention, recorded
 from .krylov import MEMORY, Gauge, extents
 from .samples import Leading
-
-Map = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)

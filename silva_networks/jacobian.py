@@ -10,9 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from .field import Map
 from .samples import Leading, Samples
 
-Map = Callable[[Tensor], Tensor]
 Route = Literal["func", "autograd", "differences"]
 
 

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from silva_networks.field import Map
+
 from ..evidence import Solver
 from ..snapshot import Bindings
-from .equilibrium import Equilibrium, Map, Trace
+from .equilibrium import Equilibrium, Trace
 from .frames import Follower, Frame, arguments, callable_of
 from .loops import Loop, find_loops
 from .packing import Packing

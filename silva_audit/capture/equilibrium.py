@@ -1,13 +1,12 @@
 """The narrow waist: one solve, whatever code ran it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from silva_networks.field import Field
+from silva_networks.field import Field, Map
 from silva_networks.samples import Samples
 from silva_networks.solvers import SolverConfig
 
@@ -15,7 +14,6 @@ from ..evidence import Solver
 from ..snapshot import Bindings
 from .packing import Packing
 
-Map = Callable[[Tensor], Tensor]
 Source = Literal["silva", "torchdeq", "discovered", "marked", "function"]
 
 

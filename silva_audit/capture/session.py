@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from silva_networks.field import Map
 from silva_networks.samples import Grouped, Leading, Samples
 from silva_networks.solvers import SolverConfig
 
@@ -18,7 +19,7 @@ from ..errors import AuditError
 from ..inputs import Call, holds_graph
 from ..snapshot import Bindings, held_tensors
 from ..subject import Subject
-from .equilibrium import Equilibrium, Layout, Map
+from .equilibrium import Equilibrium, Layout
 from .packing import Packing
 
 Key = tuple[Any, ...]

@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-import random
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -13,11 +12,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-import torch
 from torch import nn
 
 from ..errors import AuditError, describe
+from ..isolation import own_randomness
 from .files import listed, sha256
 
 _REFERENCE = re.compile(r"(.+\.py|[\w.]+):([\w.]+)(?:\(\))?")
@@ -32,12 +30,8 @@ def split_reference(spec: str) -> tuple[str, str] | None:
 @contextmanager
 def _running(what: str) -> Iterator[None]:
     """Seeds the user's code so that runs repeat, and leaves every generator as it was."""
-    python, numpy = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            random.seed(0)
-            np.random.seed(0)
+        with own_randomness(0):
             yield
     except SystemExit:
         raise AuditError(
@@ -45,9 +39,6 @@ def _running(what: str) -> Iterator[None]:
         ) from None
     except Exception as error:
         raise AuditError(f"{what} raised {describe(error)}; run it in Python to see why") from None
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 @contextmanager

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from silva_networks.field import Field
+from silva_networks.field import Field, Map
 from silva_networks.jacobian import Jacobian
 from silva_networks.krylov import Gauge
 from silva_networks.samples import Leading
 from silva_networks.solvers import SolverConfig
 
-from ..capture.equilibrium import Map
 from ..evidence import Trial
 from .site import BUDGET, Site
 from .stability import search

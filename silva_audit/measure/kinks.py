@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from silva_networks.field import Map
 from silva_networks.jacobian import difference_step, typical_entry
 
-from ..capture.equilibrium import Map
 from ..evidence import Kinks
 from .site import Site, ratio
 

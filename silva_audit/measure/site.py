@@ -8,12 +8,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from silva_networks.field import Map
 from silva_networks.jacobian import Jacobian, typical_entry
 from silva_networks.samples import Leading, Samples
 from silva_networks.solvers import SolverConfig, SolverResult, Status, solve
 from silva_networks.solvers.stopping import Yardstick, rounding_floor
 
-from ..capture.equilibrium import Equilibrium, Layout, Map
+from ..capture.equilibrium import Equilibrium, Layout
 from ..errors import AuditError, describe
 from ..evidence import Point
 from ..subject import Subject

@@ -1,16 +1,15 @@
 """Restarted GMRES, with one Krylov space a sample."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ..field import Map
 from ..samples import Leading, Samples, row_norms
 from .arnoldi import MEMORY, Arnoldi, Operator
 
-Map = Callable[[Tensor], Tensor]
 _RESTART = 50
 
 

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..field import Map
 from ..jacobian import pullback
 from ..krylov import resolvent
 from ..samples import Leading, Samples
 from .config import SolverConfig
-from .iterate import Map, iterate
+from .iterate import iterate
 from .result import ConvergenceWarning, SolverResult
 from .stopping import whole_norm
 from .updates.broyden import InverseEstimate

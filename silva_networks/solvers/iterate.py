@@ -5,13 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..field import Map
 from ..samples import Samples
 from .config import SolverConfig
 from .result import SolverResult, Status
 from .stopping import Progress
 from .updates import UPDATES
-
-Map = Callable[[Tensor], Tensor]
 
 
 def iterate(

@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from ..field import Map
 from ..samples import Leading, Samples
 from .backward import attach_adjoint
 from .config import SolverConfig
-from .iterate import Map, iterate
+from .iterate import iterate
 from .result import ConvergenceWarning, SolverResult, Status
 from .updates import UPDATES
 from .updates.picard import damped_step
