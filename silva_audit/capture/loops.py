@@ -12,7 +12,7 @@ from .bytecode import repeats_blindly
 from .chains import SHORTEST, Chain, Law, chains, owner_of, size
 from .frames import Frame
 from .session import Session
-from .sketch import Sketcher, Visit
+from .sketch import Sketch, Sketcher, Visit
 
 _SUSPICIOUS = 6
 
@@ -263,12 +263,20 @@ def _iterates(run: list[Visit], owner: Frame, points: list[int]) -> bool:
     if owner.is_module_call or any(run[0].frame.start < t < run[-1].frame.end for t in points):
         return False
     changing = any(
-        len({visit.given[i].block.tobytes() for visit in run}) > 1
+        _recurs([visit.given[i] for visit in run])
         for i, first in run[0].given.items()
         if all(i in visit.given and visit.given[i].shape == first.shape for visit in run)
     )
     site = _statement(run[0].frame, owner).site
     return len(run) >= SHORTEST and changing and repeats_blindly(owner.callee[0], site)
+
+
+def _recurs(values: list[Sketch]) -> bool:
+    """Whether a tensor changes otherwise than a running sum of one and the same term does."""
+    steps = [b.block - a.block for a, b in pairwise(values)]
+    rounding = 4 * values[0].eps * max(size(value.block) for value in values)
+    overflows = len({int(np.isfinite(value.block).sum()) for value in values}) > 1
+    return overflows or any(size(b - a) > rounding for a, b in pairwise(steps))
 
 
 def _stacks(sketcher: Sketcher) -> list[tuple[int, int]]:

@@ -291,6 +291,22 @@ def chaotic_while(weight, x):
     return z
 
 
+def chaotic_with_a_cap(weight, x):
+    z = x
+    for step in range(50):
+        z = torch.tanh(z @ weight + x)
+        if step > 40:
+            break
+    return z
+
+
+def averaged(weight, x):
+    total = torch.zeros_like(x)
+    for _ in range(8):
+        total = total + torch.softmax(x @ weight, 1)
+    return total
+
+
 def indexed(weight, x):
     z = x
     for t in range(10):
@@ -300,7 +316,13 @@ def indexed(weight, x):
 
 @pytest.mark.parametrize(
     ("second", "verdict"),
-    [(chaotic, "inconclusive"), (chaotic_while, "inconclusive"), (indexed, "pass")],
+    [
+        (chaotic, "inconclusive"),
+        (chaotic_while, "inconclusive"),
+        (chaotic_with_a_cap, "inconclusive"),
+        (indexed, "pass"),
+        (averaged, "pass"),
+    ],
 )
 def test_a_second_loop_is_noticed_even_if_it_never_settles(second, verdict):
     weight = torch.randn(zoo.WIDTH, zoo.WIDTH)
