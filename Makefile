@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 PEER := .peers/silva_networks
+AXE := .peers/node_modules/axe-core
 
-.PHONY: install demo test lint gallery bench
+.PHONY: install demo test lint docs gallery bench
 
 install: $(READY)
 
@@ -20,7 +21,7 @@ demo: $(READY)
 	$(BIN)/silva-audit repair build/demo/ordinary.pt --data build/demo/train.npy
 	$(BIN)/silva-audit reports/ordinary.repaired.pt
 
-test: $(READY) $(PEER)
+test: $(READY) $(PEER) $(AXE)
 	$(BIN)/pytest -q -n 2
 
 lint: $(READY)
@@ -29,6 +30,9 @@ lint: $(READY)
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
+
 gallery: $(READY)
 	$(BIN)/python examples/gallery.py
 
@@ -36,6 +40,10 @@ gallery: $(READY)
 # benchmarks that compare with it run it in another process. It borrows our torch and NumPy.
 $(PEER): | $(READY)
 	$(BIN)/pip install --quiet --no-deps --target .peers silva-networks==1.2.2 certifi
+
+# The page tests check accessibility with axe-core, and skip that where there is no npm to fetch it.
+$(AXE):
+	-npm install --silent --no-save --no-package-lock --no-audit --prefix .peers axe-core@4.14.1
 
 bench: $(READY) $(PEER)
 	$(BIN)/python -m benchmarks
