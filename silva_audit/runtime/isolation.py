@@ -18,6 +18,7 @@ from silva_networks.solvers import observing
 from .autocast import without_inner_autocast
 from .deadline import deadline
 from .snapshot import Snapshot
+from .tf32 import without_tf32
 
 # Random generators and precision switches belong to the process, so audits take turns.
 TURN = threading.RLock()
@@ -61,7 +62,7 @@ def own_randomness(seed: int | None = None) -> Iterator[None]:
     """
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(devices=_gpus(), device_type="cuda"):
+        with torch.random.fork_rng(devices=_gpus(), device_type="cuda"), _own_mps_generator(seed):
             if seed is not None:
                 random.seed(seed)
                 np.random.seed(seed)
@@ -74,9 +75,22 @@ def own_randomness(seed: int | None = None) -> Iterator[None]:
         np.random.set_state(numpy)
 
 
+@contextmanager
+def _own_mps_generator(seed: int | None) -> Iterator[None]:
+    """Do what `own_randomness` does for the generator of Apple's GPU, if there is one."""
+    with ExitStack() as undo:
+        if torch.backends.mps.is_available():
+            undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+            if seed is not None:
+                torch.mps.manual_seed(seed)
+        yield
+
+
 def generator_states(device: torch.device) -> tuple[Any, ...]:
     """Return the states of torch's, Python's and NumPy's global generators, to compare."""
-    on_device = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
+    on_device = None
+    if device.type in ("cuda", "mps"):
+        on_device = torch.get_device_module(device).get_rng_state(device).tolist()
     numpy: Any = np.random.get_state()
     _, numpy_key, numpy_position, *_ = numpy
     on_cpu = torch.default_generator.get_state().numpy().tobytes()
@@ -108,22 +122,10 @@ def leaving_no_trace(root: nn.Module) -> Iterator[None]:
 @contextmanager
 def full_precision() -> Iterator[None]:
     """Turn off autocast and TF32, whose rounding is as large as the residuals being judged."""
-    backends: Any = torch.backends
-    switches = (
-        backends.cuda.matmul,
-        backends.cudnn.conv,
-        backends.cudnn.rnn,
-        backends.mkldnn.matmul,
-    )
-    before = [switch.fp32_precision for switch in switches]
-    try:
-        for switch in switches:
-            switch.fp32_precision = "ieee"
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            yield
-    finally:
-        for switch, precision in zip(switches, before, strict=True):
-            switch.fp32_precision = precision
+    with without_tf32(), ExitStack() as stack:
+        for device in ("cpu", "cuda", "mps"):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
 
 
 @contextmanager
