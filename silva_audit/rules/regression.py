@@ -50,7 +50,7 @@ def judge(case: Case) -> list[Finding]:
     """Return a failure for each figure that is clearly worse than on the same data before."""
     baseline = case.baseline
     assert baseline is not None
-    if case.data and (difference := _difference(case.data, baseline.provenance.data)):
+    if case.data and (difference := data_difference(case.data, baseline.provenance.data)):
         text = f"Not measured: the baseline was taken on other data. {difference}"
         return [finding("unmeasured", text, f"Audit both on the same data. {_RENEW}")]
     findings = [*_about_the_metric(case, baseline), *_about_the_points(case, baseline)]
@@ -60,7 +60,7 @@ def judge(case: Case) -> list[Finding]:
     return findings
 
 
-def _difference(new: Data, old: Data) -> str | None:
+def data_difference(new: Data, old: Data) -> str | None:
     """Return what shows that two audits ran on different data, or `None` if nothing does.
 
     Without two digests, what is left is the number of samples and the data's own file.
