@@ -76,14 +76,19 @@ class Snapshot(Attributes):
             for t in dense.values()
         ]
         # A graph that awaits its backward pass checks that what it saved is of the same version.
-        counted = tuple(t for t in dense.values() if not t.is_inference())
-        self._versions = torch.autograd.grad_mode._unsafe_preserve_version_counter(counted)
+        self._versions = [
+            (t, t._version, torch.autograd.grad_mode._unsafe_preserve_version_counter(t))
+            for t in dense.values()
+            if not t.is_inference()
+        ]
 
     def restore(self) -> None:
         """Put the attributes back, and each tensor's storage, values and gradient, in place."""
         super().restore()
-        with self._versions:
-            self._restore_tensors()
+        self._restore_tensors()
+        for tensor, version, preserver in self._versions:
+            if tensor._version != version:
+                preserver.__exit__()
 
     def _restore_tensors(self) -> None:
         for tensor, storage, values, grad, requires_grad in self._tensors:
