@@ -1,7 +1,5 @@
-import contextlib
 import json
 import re
-import shutil
 
 import numpy as np
 import pytest
@@ -9,40 +7,9 @@ import pytest
 from silva_audit.render import all_formats, timeline_html
 from silva_audit.render.chart import thin
 from tests.render import sample_reports as sample
+from tests.render.browser import DESKTOP, PHONE
 
-FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-FLAGS += ["--disable-background-networking", "--disable-component-update"]
 html = all_formats()["html"].render
-
-
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium on PATH")
-    with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
-
-
-@pytest.fixture
-def opened(browser, tmp_path):
-    @contextlib.contextmanager
-    def open_page(text, width=1200, scheme="light"):
-        (path := tmp_path / "page.html").write_text(text, encoding="utf-8")
-        size = {"width": width, "height": 900}
-        page = browser.new_page(viewport=size, color_scheme=scheme, offline=True)
-        errors, requests = [], []
-        page.on("console", lambda line: line.type == "error" and errors.append(line.text))
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(path.as_uri())
-        page.wait_for_selector("body[data-drawn]")
-        yield page
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
-        assert (errors, requests) == ([], [path.as_uri()])
-        page.close()
-
-    return open_page
 
 
 def row(x, **fields):
@@ -51,9 +18,9 @@ def row(x, **fields):
     return {"at": x, "point": "deq", "verdict": "pass"} | numbers | limits | fields
 
 
-@pytest.mark.parametrize(("width", "scheme"), [(1200, "light"), (360, "dark")])
-def test_plots_draw_offline_and_text_stays_text(opened, width, scheme):
-    with opened(html(sample.failing(sample.HOSTILE)), width, scheme) as page:
+@pytest.mark.parametrize("size", [DESKTOP, PHONE])
+def test_plots_draw_offline_and_text_stays_text(opened, size):
+    with opened(html(sample.failing(sample.HOSTILE)), size) as page:
         plots = page.locator(".plot").all()
         assert len(plots) == 10
         assert all(plot.locator(".js-line, .point").count() for plot in plots)
@@ -104,7 +71,7 @@ def test_a_sweep_marks_its_first_failure_and_links_only_nearby(opened):
         row(name, verdict="fail", residual=None, damped_radius=1.2, report="javascript:x"),
         row("epoch11", verdict="fail", residual=0.0),
     ]
-    with opened(timeline_html("Run", rows, x="at"), 360) as page:
+    with opened(timeline_html("Run", rows, x="at"), PHONE) as page:
         assert f"First failure: {name}, at deq." in page.inner_text("h1")
         assert page.locator(".legendtext", has_text="first failure").count() == 3
         links = [a.get_attribute("href") for a in page.locator("main a[href]").all()]
