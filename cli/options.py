@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from silva_audit.batch.shareable import shareable_path
 from silva_audit.errors import AuditError
 
 if TYPE_CHECKING:
@@ -273,9 +274,9 @@ class Options:
         if effort := self._effort():
             values[effort] = True
         if self.config:
-            values["config"] = self.config.name
+            values["config"] = shareable_path(self.config)
         if self.bibtex:
-            values["bibtex"] = self.bibtex.name
+            values["bibtex"] = shareable_path(self.bibtex)
         words: list[str] = []
         for name, value in values.items():
             flag = name.replace("_", "-")

@@ -89,7 +89,18 @@ class Dataset(_Table):
 
 
 class Limits(_Table):
-    """Input past one of these is refused before it is unpacked or run."""
+    """Input past one of these is refused before it is unpacked or run.
+
+    A table may also have at most 65,536 columns. Without `--trust`, a `torch.save` file may not be
+    compressed, contain itself, or repeat shared parts by more than 2,000,000 values.
+
+    Attributes:
+        unpacked_mib: A file's unpacked size, and the sum of its tensors' sizes. A CSV counts 8
+            times its size, and a pickle may have 1,024 instructions for each MiB.
+        tensor_elements: One tensor's declared size. Elements that a view repeats count 64 times.
+        nesting: Containers and objects inside each other. A submodule takes two levels.
+        iterations: `max_iter`, and every other loop count that a listed class holds.
+    """
 
     unpacked_mib: Count = 16_384
     tensor_elements: Count = 2**32

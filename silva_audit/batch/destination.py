@@ -1,4 +1,10 @@
-"""Where a model's reports go, and what must not be lost when they do."""
+"""Where a model's reports go, and what must not be lost when they do.
+
+A report that would overwrite an input, such as the baseline, is an error before any work is done.
+If two model files have the same stem, the latest gets `STEM.html`, and the other's reports are kept
+as `STEM.DIGEST.html`, with a digest of its path. A format of an earlier run that is not rewritten
+is set aside if the model file or the verdict has changed.
+"""
 
 import contextlib
 import glob

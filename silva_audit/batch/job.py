@@ -15,6 +15,7 @@ from ..report.document import INPUTS_IN_MODEL_FILE, Data
 from ..runtime.installation import require_own_core
 from ..runtime.progress import Progress
 from ..settings import Settings
+from .shareable import shareable_path
 
 if TYPE_CHECKING:
     from ..engine.audit import Origin
@@ -26,7 +27,11 @@ _GRACE_SECONDS = 3.0  # For an audit that is past its timeout to unwind by itsel
 
 def place_of(path: Path) -> str:
     """Return a short digest of a model file's path, relative to the working folder."""
-    return hashlib.sha256(os.fsencode(os.path.relpath(path))).hexdigest()[:8]
+    try:
+        place = os.path.relpath(path)
+    except ValueError:  # On Windows, no relative path leads to another drive.
+        place = str(path.absolute())
+    return hashlib.sha256(os.fsencode(place)).hexdigest()[:8]
 
 
 def file_of(spec: str | None) -> Path | None:
@@ -75,24 +80,24 @@ class Job:
 
     @property
     def command(self) -> str:
-        """The command that repeats this audit, with bare file names so that no folder leaks."""
-        words = ["silva-audit", self.model.name]
+        """The command that repeats this audit, from the same folder. It names no user."""
+        words = ["silva-audit", shareable_path(self.model)]
         if self.data:
-            words += ["--data", Path(self.data).absolute().name]
+            words += ["--data", shareable_path(self.data)]
         if self.target:
             words += ["--target", self.target]
         if self.metric:
-            words += ["--metric", Path(self.metric).name]
+            words += ["--metric", shareable_path(self.metric)]
         if self.factory:
-            words += ["--model", Path(self.factory).name]
+            words += ["--model", shareable_path(self.factory)]
         for path in self.imports:
-            words += ["--import", path.name]
+            words += ["--import", shareable_path(path)]
         if self.key:
             words += ["--key", self.key]
         if self.input_shape:
             words += ["--input-shape", ",".join(map(str, self.input_shape))]
         if self.baseline:
-            words += ["--baseline", self.baseline.name]
+            words += ["--baseline", shareable_path(self.baseline)]
         if self.trust:
             words.append("--trust")
         return shlex.join([*words, *self.flags])
@@ -168,6 +173,7 @@ class Job:
         elif loaded.inputs is not None and self.input_shape is None:
             inputs, labels = loaded.inputs, loaded.labels
             data = Data(name=INPUTS_IN_MODEL_FILE + self.model.name, sha256=loaded.source.sha256)
+            data = data.model_copy(update=loaded.dataset)
         else:
             inputs = synthesise(loaded.model, shape=self.input_shape, seed=settings.seed)
             data = Data(name="synthetic", synthetic=True)

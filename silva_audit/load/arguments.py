@@ -2,6 +2,10 @@
 
 Only what is particular to files happens here: `--target`, the key that a format wraps its content
 in, and the layout of the first argument. The rest is `runtime.binding`, as for `audit()`.
+
+A lone key is opened, so `{"train": (x, y)}` is `(x, y)`. A `TensorDataset` is its tuple of tensors,
+and a `GraphTensorBatch` its dict of keywords. A tuple of tuples, lists or dicts is a list of
+batches. A list of vectors is arguments, so join samples with `torch.stack`.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

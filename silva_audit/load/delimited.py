@@ -1,4 +1,14 @@
-"""CSV and TSV as people save them: CleverCSV finds the dialect, and pandas reads the cells."""
+"""CSV and TSV as people save them: CleverCSV finds the dialect, and pandas reads the cells.
+
+Cells may be quoted, and separated by commas, semicolons, tabs, bars or spaces. Numbers may have
+decimal commas or grouped thousands, or be `True` or `False`. The text may be UTF-8, UTF-16 or a
+Windows code page. A title above the header, no header, empty rows and the index column of pandas or
+R are all understood.
+
+An empty, non-numeric or infinite cell is reported by row and column. Two cases are refused as
+ambiguous: numbers such as `1,200` where none in the first 200 rows shows what the mark means, and a
+table of whole numbers whose first row is `0,1,2,...`.
+"""
 
 import csv
 from collections import Counter

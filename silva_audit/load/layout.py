@@ -1,4 +1,10 @@
-"""Gives data the number type and the axes that a model's first layer takes."""
+"""Gives data the number type and the axes that a model's first layer takes.
+
+Whole numbers become floats, unless the model embeds them. Images, and uint8 or uint16 arrays of
+three or more axes, are scaled from 0 to 1. Images get their channels first, become gray or RGB, or
+are flattened, as the model needs. Where the first layer's width does not settle the layout, the
+model is called on two samples.
+"""
 
 import math
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """A model file as a module: saved whole, or as weights for a module that the user builds."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -32,6 +32,8 @@ class LoadedModel:
     source: Source
     labels: Labels | None = None
     """Those that were saved beside the inputs, under a key such as `labels`."""
+    dataset: Mapping[str, str] = field(default_factory=dict)
+    """What the file says of those inputs under the key `dataset`: their source, licence, split."""
 
 
 def load_model(
@@ -90,7 +92,17 @@ def load_model(
                 if isinstance(value, SolverConfig):
                     check_loops(vars(value), limits)
         source = Source(name=path.name, sha256=sha256(path), note="; ".join(notes) or None)
-        return LoadedModel(model, as_tensors(inputs), source, likeliest_labels(labels))
+        dataset = {} if inputs is None else _dataset_beside(saved)
+        return LoadedModel(model, as_tensors(inputs), source, likeliest_labels(labels), dataset)
+
+
+def _dataset_beside(saved: Mapping[Any, Any]) -> dict[str, str]:
+    """Return the texts in which a model file says where its inputs came from."""
+    table = saved.get("dataset")
+    if not isinstance(table, Mapping):
+        return {}
+    keys = ("source", "licence", "split", "citation")
+    return {key: table[key] for key in keys if isinstance(table.get(key), str)}
 
 
 def _labels_beside(saved: Mapping[Any, Any]) -> dict[Any, Tensor]:

@@ -1,4 +1,11 @@
-"""Finds a model's weights in a checkpoint, and puts them into the module that a factory built."""
+"""Finds a model's weights in a checkpoint, and puts them into the module that a factory built.
+
+The weights are the dict whose names fit the model, at any key and under any prefix. `module.` and
+`_orig_mod.` are removed wherever they occur. If several copies fit, trained weights go before an
+EMA or SWA copy, and a usual key such as `model` or `state_dict` goes before another. Otherwise the
+error lists the copies. `--key` chooses by key and prefix, joined with dots, as in
+`state_dict.ema_model`. Weights keep their stored precision, and so set the model's.
+"""
 
 import re
 import warnings

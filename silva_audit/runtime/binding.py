@@ -1,4 +1,20 @@
-"""Turns a batch into a call of `forward` and its labels, for `audit()` and the command alike."""
+"""Turns a batch into a call of `forward` and its labels, for `audit()` and the command alike.
+
+A tuple gives positional arguments, and a dict gives keywords. A lone key that `forward` does not
+name becomes its first argument. A graph object gives its `x`, `edge_index`, `edge_attr` and `batch`
+if `forward` takes `edge_index`, and is otherwise passed whole. A key that `forward` does not take,
+or an argument that it needs and does not get, is an error that names it.
+
+These parts of a batch are taken as labels, and are not fed in:
+
+- A key named `y`, `label`, `labels`, `target` or `targets`, unless `forward` names it. Capitals and
+  punctuation do not count.
+- A key with a name that often means labels, such as `class`, `species` or `y_true`. It is fed in
+  all the same if no other key can be the input, or if `forward` looks it up in its `**kwargs`.
+- A last item for which `forward` has no argument.
+- In a stream of batches, a last item with one value a row that would land in an optional argument.
+  Use dicts to feed such a value in.
+"""
 
 import inspect
 import sys

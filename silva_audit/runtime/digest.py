@@ -2,6 +2,11 @@
 
 It does not depend on the samples' order, their batches, their padding, their dtype or the file
 that held them. It guards against mistakes, and is not cryptographic.
+
+Values are compared as float32, to the last bit. A baseline has no digest if it is from release
+0.1.0 or from `audit_fixed_point`. It then counts as other data if the number of samples or the data
+file's SHA-256 differs, or if only one side is synthetic. Otherwise the finding says that the data
+was taken to be the same.
 """
 
 import numpy as np

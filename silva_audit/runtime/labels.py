@@ -1,4 +1,9 @@
-"""The right answers for a batch, which travel with its call and are never fed to the model."""
+"""The right answers for a batch, which travel with its call and are never fed to the model.
+
+Class names are numbered from 0 in sorted order, and there must be as many as the model has classes.
+Unless there are that many already, names that differ only in case, surrounding space or Unicode
+form are one class.
+"""
 
 import unicodedata
 from collections.abc import Sequence

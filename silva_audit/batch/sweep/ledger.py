@@ -1,4 +1,17 @@
-"""What each finished checkpoint's reports were made from, so that a sweep can resume."""
+"""What each finished checkpoint's reports were made from, so that a sweep can resume.
+
+A checkpoint is audited again if it had an error, or if any of these has changed:
+
+- its content, or one of its reports;
+- the options, the settings, the data, the metric's file or the baseline;
+- the version of silva-audit, torch or TorchDEQ, or the installed plug-ins;
+- the user's Python files that the audit imported, and the first 1,000 files that they opened;
+- what the user's code does, which a digest of the loaded model, its data, its outputs and one
+  training gradient shows. A model whose numbers do not repeat bit for bit is always redone.
+
+While a plug-in's rule, measurement or adapter is installed, every checkpoint is redone, since what
+it takes from the environment cannot be watched.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,11 @@
-"""Checks on what a file built, so that calling the model later is as safe as loading it."""
+"""Checks on what a file built, so that calling the model later is as safe as loading it.
+
+A file may give attributes to the listed classes, store a listed activation function, and carry the
+hooks of spectral and weight normalisation. It may hold dense and sparse tensors, and NumPy arrays
+of numbers. It may not replace a method, carry any other hook, or hold an array of objects. Paths,
+dates, common optimisers and Lightning or OmegaConf settings are skipped, and may not be part of the
+model or its inputs. Solver settings are validated again.
+"""
 
 import inspect
 import math
