@@ -114,6 +114,15 @@ class Options:
             _FILES, "Builds the module for a file of weights.", "--model", metavar="file.py:factory"
         ),
     ] = None
+    arguments: Annotated[
+        list[str] | None,
+        _flag(
+            _FILES,
+            "An argument for the factory, or an entry of a transformers config; may be repeated.",
+            "--arg",
+            metavar="NAME=VALUE",
+        ),
+    ] = None
     imports: Annotated[
         list[Path] | None,
         _flag(
@@ -299,6 +308,7 @@ class Options:
             target=self.target,
             metric=self.metric,
             factory=self.factory,
+            arguments=tuple(self.arguments or ()),
             imports=tuple(self.imports or ()),
             key=self.key,
             trust=self.trust,

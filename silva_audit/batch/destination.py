@@ -15,9 +15,10 @@ from pathlib import Path
 
 from ..errors import AuditError, one_line
 from ..render.files import FormatError, outputs, write
-from ..render.outdated import Suspended, mark_outdated, reports_on_disk, suspend
+from ..render.outdated import Suspended, mark_outdated, reports_on_disk, restore, suspend
 from ..render.report import Report
 from ..render.stamp import is_ours, move_report, read_stamp, stamp_of
+from .lock import locked
 
 SWEEP_PAGE, SWEEP_TABLE, SWEEP_LEDGER = "sweep.html", "sweep.csv", ".sweep.jsonl"
 SWEEP_FILES = (SWEEP_PAGE, SWEEP_TABLE, SWEEP_LEDGER)
@@ -29,7 +30,7 @@ def stem_of(model: Path) -> str:
 
     `.pth.tar` counts as one suffix, and the `.5` of `lr0.5` as none.
     """
-    name = Path(model.absolute().name.removesuffix(".tar"))
+    name = Path(Path(os.path.normpath(model.absolute())).name.removesuffix(".tar"))
     return name.stem if name.suffix[1:2].isalpha() else name.name
 
 
@@ -66,6 +67,7 @@ class Destination:
     """The files `folder/stem.*` that hold one model's reports.
 
     Another model file may have the same stem. Its reports are kept, as `stem.<its place>.*`.
+    Every change is made under the folder's lock, so that this holds for runs at the same time.
 
     Attributes:
         formats: The names of the formats to write.
@@ -99,13 +101,14 @@ class Destination:
 
         Raises `FormatError` if a format's function fails; the other files are then up to date.
         """
-        self._claim_stem()
-        try:
-            paths = write(report, self.folder, self.stem, self.formats)
-        except FormatError as error:
-            self._outdate_disagreeing(report, error.written)
-            raise
-        self._outdate_disagreeing(report, paths)
+        with locked(self.folder):
+            self._claim_stem()
+            try:
+                paths = write(report, self.folder, self.stem, self.formats)
+            except FormatError as error:
+                self._outdate_disagreeing(report, error.written)
+                raise
+            self._outdate_disagreeing(report, paths)
         return paths
 
     def add(self, report: Report) -> list[Path]:
@@ -114,8 +117,9 @@ class Destination:
         if self.folder / f"{self.stem}.json" in self.inputs:
             formats = [name for name in formats if name != "json"]
         self._refuse_to_overwrite(outputs(self.folder, self.stem, formats))
-        self._claim_stem()
-        write(report, self.folder, self.stem, formats)
+        with locked(self.folder):
+            self._claim_stem()
+            write(report, self.folder, self.stem, formats)
         return self.paths
 
     @contextlib.contextmanager
@@ -135,24 +139,38 @@ class Destination:
 
         `write`, `outdate` or `release` ends that.
         """
-        self._claim_stem()
-        if reports := [path for path in self._on_disk() if not self._is_protected(path)]:
-            self._suspended.append(suspend(reports))
+        if not self.folder.is_dir():
+            return
+        with locked(self.folder):
+            self._claim_stem()
+            if reports := [path for path in self._on_disk() if not self._is_protected(path)]:
+                self._suspended.append(suspend(reports))
 
     def release(self, rewritten: Container[Path] = ()) -> None:
         """Bring back the reports that `suspend` set aside, but for those that were `rewritten`."""
         if self._suspended:
             # What cannot be moved stays marked as out of date, which is safe.
-            with contextlib.suppress(AuditError, OSError):
+            with contextlib.suppress(AuditError, OSError), locked(self.folder):
+                self._claim_stem()
                 self._suspended.pop().release(rewritten)
+
+    def restore(self) -> None:
+        """Bring back the reports that were set aside, now that they are known to hold."""
+        with locked(self.folder):
+            self.release()
+            for path in self.paths:
+                if not path.exists():
+                    restore(path)
 
     def outdate(self, reason: str) -> None:
         """Set the model's reports aside, whole, since a later run failed for this `reason`."""
-        self.release()
+        if not self.folder.is_dir():
+            return
         # The run's own error is the one to tell, so none is raised here.
-        with contextlib.suppress(AuditError):
-            self._claim_stem()
-        with contextlib.suppress(AuditError):
+        with contextlib.suppress(AuditError), locked(self.folder):
+            self.release()
+            with contextlib.suppress(AuditError):
+                self._claim_stem()
             self._mark_outdated(f"it ended in an error: {reason}")
 
     def _outdate_disagreeing(self, report: Report, written: Collection[Path]) -> None:
@@ -166,9 +184,11 @@ class Destination:
         reports = self._on_disk()
         if any(path not in current for path in reports):
             # The baseline may be a report that was set aside earlier.
-            earlier = self.folder.glob(f"{glob.escape(self.stem)}.previous*")
+            earlier = list(self.folder.glob(f"{glob.escape(self.stem)}.previous*"))
             protected = filter(self._is_protected, (*reports, *earlier))
-            mark_outdated(self.folder, self.stem, reason, [*current, *protected])
+            # A namesake that is still running may bring its own back.
+            namesakes = filter(self._place_of_namesake, earlier)
+            mark_outdated(self.folder, self.stem, reason, [*current, *protected, *namesakes])
 
     def _on_disk(self) -> list[Path]:
         return reports_on_disk(self.folder, self.stem)
@@ -188,12 +208,16 @@ class Destination:
                     "pass another --out"
                 )
 
+    def _place_of_namesake(self, path: Path) -> str | None:
+        """Return the place in a report's stamp, if that is another model's."""
+        stamp = read_stamp(path)
+        return stamp.place if stamp and stamp.place not in ("", self.place) else None
+
     def _claim_stem(self) -> None:
         """Move aside the reports of another model with this stem, and take back this model's."""
         for path in self._on_disk():
-            stamp = read_stamp(path)
-            if stamp and stamp.place not in ("", self.place):
-                self._move(path, path.with_suffix(f".{stamp.place}{path.suffix}"))
+            if place := self._place_of_namesake(path):
+                self._move(path, path.with_suffix(f".{place}{path.suffix}"))
         if not self.place:
             return
         for path in reports_on_disk(self.folder, f"{self.stem}.{self.place}"):

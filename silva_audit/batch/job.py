@@ -1,6 +1,5 @@
 """An audit of files, as the command runs it and as a sweep hands it to a worker."""
 
-import hashlib
 import os
 import shlex
 import threading
@@ -15,6 +14,7 @@ from ..report.document import INPUTS_IN_MODEL_FILE, Data
 from ..runtime.installation import require_own_core
 from ..runtime.progress import Progress
 from ..settings import Settings
+from .places import place_of
 from .shareable import shareable_path
 
 if TYPE_CHECKING:
@@ -22,16 +22,9 @@ if TYPE_CHECKING:
     from ..engine.plan import Plan
     from ..runtime.subject import Subject
 
+__all__ = ["Job", "OpenJob", "file_of", "metric_file", "place_of"]
+
 _GRACE_SECONDS = 3.0  # For an audit that is past its timeout to unwind by itself.
-
-
-def place_of(path: Path) -> str:
-    """Return a short digest of a model file's path, relative to the working folder."""
-    try:
-        place = os.path.relpath(path)
-    except ValueError:  # On Windows, no relative path leads to another drive.
-        place = str(path.absolute())
-    return hashlib.sha256(os.fsencode(place)).hexdigest()[:8]
 
 
 def file_of(spec: str | None) -> Path | None:
@@ -48,14 +41,23 @@ def metric_file(spec: str | None) -> Path | None:
     return file_of(spec) if ":" in (spec or "") else None
 
 
+def _shareable_argument(argument: str) -> str:
+    """Return a value of `--arg` for the report, in which a path must name no user."""
+    name, equals, value = argument.partition("=")
+    is_path = Path(value).is_absolute() or os.path.lexists(value)
+    return name + equals + (shareable_path(value) if is_path else value)
+
+
 @dataclass(frozen=True)
 class Job:
     """One model file to audit. The fields from `data` to `baseline` hold the command's flags.
 
     Attributes:
         factory: The value of `--model`.
+        arguments: The values of `--arg`, each NAME=VALUE.
         flags: The words of the flags that changed `settings`, to repeat in the report.
         folder: The working folder, to which the paths are relative.
+        out: The folder that the reports go to.
     """
 
     model: Path
@@ -64,6 +66,7 @@ class Job:
     target: str | None = None
     metric: str | None = None
     factory: str | None = None
+    arguments: tuple[str, ...] = ()
     imports: tuple[Path, ...] = ()
     key: str | None = None
     trust: bool = False
@@ -71,6 +74,7 @@ class Job:
     baseline: Path | None = None
     flags: tuple[str, ...] = ()
     folder: Path = field(default_factory=Path.cwd)
+    out: Path = Path()
 
     @property
     def files(self) -> list[Path]:
@@ -90,6 +94,8 @@ class Job:
             words += ["--metric", shareable_path(self.metric)]
         if self.factory:
             words += ["--model", shareable_path(self.factory)]
+        for argument in self.arguments:
+            words += ["--arg", _shareable_argument(argument)]
         for path in self.imports:
             words += ["--import", shareable_path(path)]
         if self.key:
@@ -145,6 +151,7 @@ class Job:
         from ..engine.audit import Origin
         from ..engine.plan import make_plan
         from ..load import load_data, load_model
+        from ..load.keywords import parse_arguments
         from ..load.metric import load_metric
         from ..load.synthetic import synthesise
         from ..runtime.subject import Subject
@@ -155,6 +162,7 @@ class Job:
         loaded = load_model(
             self.model,
             factory=self.factory,
+            arguments=parse_arguments(self.arguments),
             imports=self.imports,
             key=self.key,
             trust=self.trust,
@@ -177,7 +185,7 @@ class Job:
         else:
             inputs = synthesise(loaded.model, shape=self.input_shape, seed=settings.seed)
             data = Data(name="synthetic", synthetic=True)
-        source = loaded.source.model_copy(update={"place": place_of(self.model)})
+        source = loaded.source.model_copy(update={"place": place_of(self.model, self.out)})
         origin = Origin(source, data, self.command)
         return OpenJob(Subject(loaded.model), inputs, labels, plan, origin, baseline)
 

@@ -40,6 +40,7 @@ def load_model(
     path: Path,
     *,
     factory: str | None = None,
+    arguments: Mapping[str, Any] | None = None,
     imports: Sequence[Path] = (),
     key: str | None = None,
     trust: bool = False,
@@ -52,6 +53,7 @@ def load_model(
     Args:
         path: a file of `torch.save` or safetensors, with a whole module or with weights.
         factory: `file.py:function` or `package.module:function`, which builds the module.
+        arguments: keywords for the factory.
         imports: Python files whose classes and functions the file may name.
         key: which of several modules or copies of the weights to take.
         trust: whether to unpickle with no restriction.
@@ -86,7 +88,9 @@ def load_model(
             )
         if not trust:
             vet((held, inputs, labels), own.holds, limits)
-        model, notes = _built(*builder, held, key) if builder else _whole(held, key)
+        model, notes = (
+            _built(*builder, arguments or {}, held, key) if builder else _whole(held, key)
+        )
         for module in model.modules():
             for value in vars(module).values():
                 if isinstance(value, SolverConfig):
@@ -141,10 +145,14 @@ def _whole(held: Mapping[str, Any], key: str | None) -> tuple[nn.Module, list[st
 
 
 def _built(
-    home: ModuleType, name: str, held: Mapping[str, Any], key: str | None
+    home: ModuleType,
+    name: str,
+    arguments: Mapping[str, Any],
+    held: Mapping[str, Any],
+    key: str | None,
 ) -> tuple[nn.Module, list[str]]:
     """Return the module that a factory builds, filled with the saved weights, and notes."""
-    model = call_function(home, name)
+    model = call_function(home, name, arguments)
     if not isinstance(model, nn.Module):
         raise AuditError(f"--model: {name} returned a {type(model).__name__}; return an nn.Module")
     model = unwrapped(model).cpu()

@@ -4,7 +4,7 @@ import importlib
 import inspect
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
@@ -91,8 +91,11 @@ def import_home(home: str) -> ModuleType:
         return importlib.import_module(home)
 
 
-def call_function(module: ModuleType, name: str) -> Any:
-    """Return the result of a function or class of `module`, called without arguments."""
+def call_function(module: ModuleType, name: str, keywords: Mapping[str, Any] | None = None) -> Any:
+    """Return the result of a function or class of `module`.
+
+    `keywords` are those of `--arg`, or `None` for a function that `--arg` does not reach.
+    """
     home = Path(module.__file__ or module.__name__).name
     function: Any = module
     for part in name.split("."):
@@ -102,14 +105,26 @@ def call_function(module: ModuleType, name: str) -> Any:
         raise AuditError(f"{home} has no {name!r}; it defines {quoted_list(defined) or 'nothing'}")
     if isinstance(function, nn.Module) or not callable(function):
         raise AuditError(f"{home}:{name} is not a function; name one that returns it")
-    try:
-        inspect.signature(function).bind()
-    except TypeError as error:
-        raise AuditError(
-            f"{home}:{name} needs arguments ({error}); name a function that takes none"
-        ) from None
+    _check_keywords(function, f"{home}:{name}", keywords)
     with _running(f"{home}:{name}"):
-        return function()
+        return function(**(keywords or {}))
+
+
+def _check_keywords(
+    function: Callable[..., Any], shown: str, keywords: Mapping[str, Any] | None
+) -> None:
+    """Raise `AuditError` unless the function, which messages name as `shown`, takes just these."""
+    signature = inspect.signature(function)
+    try:
+        signature.bind_partial(**(keywords or {}))
+    except TypeError as error:
+        takes = quoted_list(signature.parameters, 12) or "no arguments"
+        raise AuditError(f"--arg: {shown} {error}; it takes {takes}") from None
+    try:
+        signature.bind(**(keywords or {}))
+    except TypeError as error:
+        cure = "name a function that takes none" if keywords is None else "pass --arg NAME=VALUE"
+        raise AuditError(f"{shown} needs arguments ({error}); {cure}") from None
 
 
 def _defined_in(module: ModuleType, value: Any) -> bool:

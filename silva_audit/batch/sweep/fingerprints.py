@@ -1,13 +1,17 @@
-"""Short texts that change when a file, a folder or an installed plug-in does."""
+"""Short texts that change when a file, a folder, a package or an installed plug-in does."""
 
 import hashlib
+import sys
+from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 from ...plugins import ENTRY_POINT_GROUP, plugin_versions
+from ...runtime.installation import version
 
 _MOST_HASHED_BYTES = 2**20  # Source and settings are smaller; a larger file is data.
+_distributions = cache(metadata.packages_distributions)
 
 
 def digest(path: Path) -> str | None:
@@ -41,6 +45,23 @@ def fingerprint(path: Path) -> str | None:
     if status.st_size < _MOST_HASHED_BYTES:
         return digest(path)
     return f"{status.st_size} {status.st_mtime_ns}"
+
+
+def imported_versions() -> dict[str, str]:
+    """Return the version of each distribution that this process has imported a module of."""
+    imported = {name.partition(".")[0] for name in list(sys.modules)} - sys.stdlib_module_names
+    versions: dict[str, str] = {}
+    for package in sorted(filter(str.isidentifier, imported)):
+        versions |= _versions_behind(package)
+    return versions
+
+
+@cache  # An upgrade while the process runs does not change the code that it has imported.
+def _versions_behind(package: str) -> dict[str, str]:
+    """Return the version of each distribution that provides a top-level package or module."""
+    # An editable install may list none of its files, but is named after its package as a rule.
+    names = _distributions().get(package, [package])
+    return {name: installed for name in filter(None, names) if (installed := version(name))}
 
 
 def plugin_fingerprints() -> dict[str, str]:

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..job import Job
+from ..places import relative_path
 from .fingerprints import fingerprint
 
 _MOST_OPENED_FILES = 1000  # A data set may open millions; settings are opened first.
@@ -40,7 +41,7 @@ class UserFiles:
         if self._folder is None:
             return {}
         for path in {Path(name) for name in (*self._imported(), *self._opened)}:
-            name = os.path.relpath(path, self._folder)
+            name = relative_path(path, self._folder)
             is_new = name not in self._fingerprints
             if is_new and path.is_file() and path.resolve() not in self._job_files:
                 self._fingerprints[name] = fingerprint(path)

@@ -8,13 +8,15 @@ from pathlib import Path
 from ...errors import AuditError, one_line, without_folders
 from ...render.atomic import write_atomically
 from ...render.files import FormatError
-from ...render.outdated import outdated_path, restore
+from ...render.outdated import outdated_path
 from ...render.report import Report
 from ...report.document import EXIT_CODES
 from ...runtime.installation import require_own_core
 from ...runtime.progress import Progress
 from ..destination import SWEEP_LEDGER, SWEEP_PAGE, SWEEP_TABLE, Destination, Inputs
-from ..job import Job, place_of
+from ..job import Job
+from ..lock import locked
+from ..places import place_of
 from .checkpoints import gather, names
 from .executors import Executor
 from .fingerprints import digest
@@ -73,7 +75,7 @@ class Sweep:
             files = gather(paths, Inputs(others))
         self._inputs = Inputs([*files, *others])
         for path, (label, stem) in zip(files, names(files), strict=True):
-            destination = Destination(folder, stem, formats, self._inputs, place_of(path))
+            destination = Destination(folder, stem, formats, self._inputs, place_of(path, folder))
             self.checkpoints.append(Checkpoint(label, path, destination))
 
     @property
@@ -121,7 +123,7 @@ class Sweep:
         if pending := [checkpoint for checkpoint in self.checkpoints if not checkpoint.reused]:
             self._summarise()  # So that a kill leaves no older pass in the summary.
             progress("Auditing checkpoints", 0, len(pending))
-            jobs = [replace(job, model=checkpoint.path) for checkpoint in pending]
+            jobs = [replace(job, model=each.path, out=self.folder) for each in pending]
             known = [each.earlier.behaviour if each.earlier else "" for each in pending]
             with contextlib.closing(executor.run(jobs, known)) as outcomes:
                 for done, (index, outcome) in enumerate(outcomes, 1):
@@ -136,7 +138,8 @@ class Sweep:
             rows += checkpoint.rows or error_rows(checkpoint.label, why_missing)
         rows = rows or error_rows("the sweep", why_missing)
         files = zip(self.summaries, (summary_page(rows), summary_csv(rows)), strict=True)
-        write_atomically({path: text for path, text in files if path not in self._inputs})
+        with locked(self.folder):
+            write_atomically({path: text for path, text in files if path not in self._inputs})
 
 
 def _earlier_audit(checkpoint: Checkpoint, ledger: Ledger) -> LedgerEntry | None:
@@ -151,10 +154,7 @@ def _reuse(checkpoint: Checkpoint, earlier: LedgerEntry) -> None:
 
     Reports that an error set aside come back, so that a mistyped flag costs no audit.
     """
-    checkpoint.destination.release()
-    for path in checkpoint.destination.paths:
-        if not path.exists():
-            restore(path)
+    checkpoint.destination.restore()
     checkpoint.rows, checkpoint.reused = earlier.rows, True
 
 

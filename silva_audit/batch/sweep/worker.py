@@ -8,7 +8,7 @@ from functools import cache
 from ...errors import AuditError, one_line, without_folders
 from ..job import Job
 from ..process import death
-from .fingerprints import plugin_fingerprints
+from .fingerprints import imported_versions, plugin_fingerprints
 from .reads import UserFiles
 
 _OVERDUE_EXIT_CODE = 124  # As the `timeout` command's.
@@ -24,6 +24,7 @@ class Outcome:
         read: The fingerprint of each file that the user's code read, by its relative path.
         behaviour: The job's `behaviour_digest`, if it runs code of the user's.
         unchanged: Whether that is as at the earlier audit, so that no new one was made.
+        packages: The version of each distribution that the worker has imported.
     """
 
     report: str = ""
@@ -31,6 +32,7 @@ class Outcome:
     read: dict[str, str | None] = field(default_factory=dict)
     behaviour: str = ""
     unchanged: bool = False
+    packages: dict[str, str] = field(default_factory=dict)
 
 
 def outcome_of(job: Job, known: str, give_up: Callable[[], object]) -> Outcome:
@@ -79,7 +81,7 @@ class Task:
             if self.job.runs_code:
                 user_files.watch(self.job)
             outcome = outcome_of(self.job, self.known, lambda: os._exit(_OVERDUE_EXIT_CODE))
-            return replace(outcome, read=user_files.fingerprints())
+            return replace(outcome, read=user_files.fingerprints(), packages=imported_versions())
         except BaseException as error:  # The pool would raise it again in the sweep.
             return Outcome(error=without_folders(one_line(error), self.job.files))
 
