@@ -1,4 +1,11 @@
-"""Writing a report's files."""
+"""Writing a report's files.
+
+All of a report's files are written beside their targets before any is replaced, so a full disk or a
+kill leaves each earlier file whole. A kill can leave a `.silva-audit-*.tmp` file behind. When
+earlier reports are set aside, a JUnit file becomes `NAME.previous.xml.txt`, so that CI does not
+collect it. A file that silva-audit did not write, such as a paper's own `.bib`, is never moved or
+overwritten.
+"""
 
 import os
 from collections.abc import Iterable, Mapping

@@ -7,7 +7,7 @@ from ..report.document import FIXED_POINT_RULES, Citation, ReportData
 from ..report.wording import count, listed, number, sentence
 from .answers import answers, depth_notes, depth_rows, metric_sentence
 from .checks import WORST_FIRST, Check, Outcome, worst_first
-from .digest import Digest, percent
+from .digest import ROLES, Digest, percent
 from .facts import facts
 from .loop_view import LoopView
 from .remedies import Remedies
@@ -37,6 +37,7 @@ READERS = {
 """The functions with which every template reads a point."""
 _PLOTTED_POINTS = 16
 _LEADING_LOOPS = 3
+_NO_TERMS = "none: f is one function, not a sum of named branches"
 
 
 class Item(NamedTuple):
@@ -224,14 +225,14 @@ class Outline:
             f"({number(s.alpha)}, {number(s.tol)}, {s.max_iter})" if s.tol and s.max_iter else ""
             for s in solvers
         ]
-        terms = [" ".join(dict.fromkeys(t.role for t in d.point.terms)) for d in points]
+        terms = [listed(ROLES[t.role] for t in d.point.terms) or _NO_TERMS for d in points]
         curves = [count(len(d.point.curves), "curve") if d.point.curves else "" for d in points]
         radii = [d.radius if len(d.ranked("damped_radius")) else "" for d in points]
         origin = "" if data.synthetic else data.source or ""
         no_origin = SYNTHETIC if data.synthetic else "Set `source` in `[tool.silva-audit.dataset]`."
         return [
             self._item("State shape", [digest.state for digest in points], ""),
-            self._item("Transition terms", terms, "Only a SILVA layer names its terms"),
+            self._item("Transition terms", terms, ""),
             self._item("Solver", [solver.name for solver in solvers], ""),
             self._item("alpha, tol, max_iter", settings, "tol or max_iter was not observed"),
             self._item("Residual curve", curves, "No curve was recorded"),

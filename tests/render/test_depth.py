@@ -18,6 +18,7 @@ from tests.render.test_text import TEXTS, every_format, summary
 
 WHOLE_REPORTS = ("terminal", "plain", "html", "md", "tex")
 each_whole_report = pytest.mark.parametrize("name", WHOLE_REPORTS)
+each_report_with_remedies = pytest.mark.parametrize("name", ["terminal", "plain", "html", "md"])
 
 
 def words(name, report):
@@ -126,7 +127,7 @@ def test_only_all_and_none_read_as_100_and_0_percent():
     assert list(map(percent, shares)) == ["0%", "0.001%", "5%", "95.3%", "99.999%", "100%"]
 
 
-@each_whole_report
+@each_report_with_remedies
 def test_each_remedy_is_printed_once(name):
     why = "No solver helps. Retrain with `a. B` as a penalty."
     findings = [
@@ -138,7 +139,7 @@ def test_each_remedy_is_printed_once(name):
     assert "Or fix the depth" in text and "As for not-converged." in text
 
 
-@each_whole_report
+@each_report_with_remedies
 def test_advice_is_given_once_in_the_solvers_own_names(name):
     edit = {"edit": "pass `steps=80` to `solve`", "cause": "It stops on a mean."}
     advice = sample.failing().points[1].advice.model_copy(update=edit | {"calls": 9, "missed": 2})

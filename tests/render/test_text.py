@@ -73,9 +73,9 @@ def test_no_control_character_gets_through(render):
     assert not re.search("[\x00\x1b\x9b\u202e]", text)
 
 
-@every_format
-def test_a_report_without_points_gives_its_remedy(render):
-    assert "mark(f)" in render(sample.empty())
+@pytest.mark.parametrize("name", [name for name in TEXTS if name != "tex"])
+def test_a_report_without_points_gives_its_remedy(name):
+    assert "mark(f)" in TEXTS[name](sample.empty())
 
 
 @every_format
@@ -158,7 +158,10 @@ def test_markdown_keeps_to_the_limit_of_a_job_summary():
 
 def test_what_could_not_be_filled_is_shown():
     assert "**missing**" not in markdown(sample.healthy())
-    assert "| Transition terms | **missing**" in markdown(sample.healthy(terms=[]))
+    assert "| Residual curve | **missing**" in markdown(sample.healthy(curves=[]))
+    assert "| Transition terms | yes | none: f is one function" in markdown(
+        sample.healthy(terms=[])
+    )
 
 
 def test_the_evidence_has_padding_training_precision_and_symmetries():

@@ -1,18 +1,12 @@
 """A sweep's summary: a row for each checkpoint and point, as a page and as CSV."""
 
-import csv
-import io
-import re
 from dataclasses import asdict, astuple, dataclass, fields
 
 from ...render import timeline_html
 from ...render.report import Report
+from ...render.spreadsheet import csv_text
 from ...report.distribution import converged_share, spread, steps_needed
-from ...report.wording import clean
 from ...rules.gate import verdict_of
-
-# Where a cell starts with a sign that makes a spreadsheet run it.
-_FORMULA_START = re.compile(r"""(?:^|(?<=;))(?=[ "]*[=+@-])""")
 
 
 @dataclass
@@ -103,16 +97,4 @@ def summary_page(rows: list[Row]) -> str:
 
 def summary_csv(rows: list[Row]) -> str:
     """Return the rows as CSV, with a header."""
-    table = io.StringIO()
-    writer = csv.writer(table, lineterminator="\n")
-    writer.writerow(column.name for column in fields(Row))
-    writer.writerows([_inert(cell) for cell in astuple(row)] for row in rows)
-    return table.getvalue()
-
-
-def _inert(cell: object) -> object:
-    """Return the cell with an apostrophe before what a spreadsheet would run as a formula.
-
-    A spreadsheet that splits at semicolons starts a cell after each of those too.
-    """
-    return _FORMULA_START.sub("'", clean(cell)) if isinstance(cell, str) else cell
+    return csv_text((column.name for column in fields(Row)), map(astuple, rows))
