@@ -2,7 +2,6 @@
 
 import difflib
 import platform
-import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -22,6 +21,7 @@ from ..runtime.batches import Batches
 from ..runtime.installation import version
 from ..runtime.isolation import isolated
 from ..runtime.progress import Progress
+from ..runtime.stages import Stages
 from ..runtime.subject import Subject
 from ..settings import Settings
 from .advice import advise
@@ -58,20 +58,21 @@ def run_audit(
     `labels` replace those in the inputs; see `Batches`. Unless it `advises`, no other solver
     settings are tried.
     """
-    plan = replace(plan, scorer=plan.scorer.fresh(baseline.quality if baseline else None))
-    settings, began = plan.settings, time.perf_counter()
-    progress = progress or _no_progress
+    settings, stages = plan.settings, Stages(progress)
+    scorer = plan.scorer.fresh(baseline.quality if baseline else None)
+    plan = replace(plan, scorer=scorer, stages=stages)
     with isolated(settings.seed, settings.timeout) as notes, subject.borrowed(settings.device):
         max_radius = min(settings.at(name).max_radius for name in (None, *settings.points))
         runner = Runner(subject, plan.adapters, settings.seed, max_radius=max_radius)
         batches = Batches(inputs, subject.forward, settings.batch_size, labels)
         batches = streamed(batches, runner, plan)
-        surveyed = survey(batches, runner, plan, progress)
+        surveyed = survey(batches, runner, plan)
         _check_point_names(settings, surveyed.readings)
-        points = _inspected_points(surveyed, runner, plan, progress)
+        points = _inspected_points(surveyed, runner, plan)
         if advises and settings.effort != "quick":
             solves = [p for p in points if settings.at(p.name).expect == "fixed-point"]
-            advice = advise(solves, surveyed.worst, batches, runner, plan, progress)
+            with stages.timed("advice", 1.0):
+                advice = advise(solves, surveyed.worst, batches, runner, plan, stages.show)
             points = [advice[p.name].added_to(p) if p.name in advice else p for p in points]
     data = _audited_data(origin.data, surveyed, batches, plan)
     case = Case(
@@ -94,7 +95,8 @@ def run_audit(
         versions=_versions(points, plan),
         command=origin.command,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
-        seconds=round(time.perf_counter() - began, 2),
+        seconds=round(stages.elapsed(), 2),
+        stages=stages.seconds(),
     )
     report = Report(
         verdict=verdict,
@@ -108,17 +110,11 @@ def run_audit(
     return report.model_copy(update={"citations": cite(report)}).with_plugins(plan.given)
 
 
-def _no_progress(stage: str, done: int, total: int | None) -> None:
-    """Show nothing."""
-
-
-def _inspected_points(
-    surveyed: Survey, runner: Runner, plan: Plan, progress: Progress
-) -> list[Point]:
+def _inspected_points(surveyed: Survey, runner: Runner, plan: Plan) -> list[Point]:
     """Return the points, with the costly readings added if the survey has not taken them."""
     readings = surveyed.readings
     if readings and plan.settings.effort != "thorough":
-        progress("Checking the worst samples", 0, None)
+        plan.stages.show("Checking the worst samples", 0, 1)
         costly = inspect_worst(surveyed.worst, readings, runner, plan)
         readings = {name: known.merged(costly[name]) for name, known in readings.items()}
     return [assemble_point(name, each, surveyed.counts[name]) for name, each in readings.items()]

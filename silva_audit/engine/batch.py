@@ -74,7 +74,7 @@ def split_state(equilibrium: Equilibrium, subject: Subject, plan: Plan, first: i
     """Return a point whose state is split into its samples, which are numbered from `first`."""
     whole = Probe.whole(equilibrium, subject, plan.targets(equilibrium.name, equilibrium.z.dtype))
     task = Task(whole, [measurement.name for measurement in SPLITTING])
-    (readings,) = take_measurements(plan.measurements, [task])
+    (readings,) = take_measurements(plan.measurements, [task], plan.stages)
     layout = layout_of(equilibrium, readings.records)
     indices = list(range(first, first + layout.samples.count))
     return BatchPoint(equilibrium.name, whole.split(layout, indices), readings)
@@ -141,4 +141,4 @@ def measure_every_sample(batch: Batch, plan: Plan) -> Batch:
     for point in batch.points:
         wanted = [each.name for each in plan.wanted_at(point.name) if each.cost == "every-sample"]
         tasks.append(Task(point.probe, wanted, point.readings))
-    return batch.with_readings(take_measurements(plan.measurements, tasks))
+    return batch.with_readings(take_measurements(plan.measurements, tasks, plan.stages))

@@ -47,7 +47,7 @@ def inspect_batch(batch: Batch, plan: Plan) -> list[Readings]:
         withheld.append(Readings(gaps=gaps))
         known = point.readings.merged(withheld[-1])
         tasks.append(Task(point.probe, [measurement.name for measurement in wanted], known))
-    taken = take_measurements(plan.measurements, tasks)
+    taken = take_measurements(plan.measurements, tasks, plan.stages)
     return [new.merged(gaps) for new, gaps in zip(taken, withheld, strict=True)]
 
 
@@ -60,7 +60,8 @@ def narrowed(batch: Batch, runner: Runner, plan: Plan) -> Batch:
     rows = _worst_rows(batch, runner.subject, plan.settings.subset)
     if rows is None:
         return batch
-    forward_pass = runner.capture(batch.forward_pass.call.take(rows))
+    with plan.stages.timed("forward_pass"):
+        forward_pass = runner.capture(batch.forward_pass.call.take(rows))
     if forward_pass.error:  # The model takes only batches of its own size.
         return batch
     real = runner.subject.real_positions(forward_pass.call, plan.settings.mask)

@@ -1,7 +1,7 @@
 """From the settings and the rules to the measurements that an audit takes, in order."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -18,6 +18,7 @@ from ..plugins import Plugin
 from ..render.formats import all_formats
 from ..rules.registry import all_rules, check_rule_names
 from ..rules.rule import Rule
+from ..runtime.stages import Stages
 from ..settings import MIB, Settings, suggestion
 
 _COSTS = ("every-sample", "worst-samples", "worst-points")
@@ -34,6 +35,7 @@ class Plan:
     given: Sequence[Plugin]
     """The plug-ins that were passed to this audit alone."""
     scorer: Scorer
+    stages: Stages = field(default_factory=Stages)
 
     def wanted_at(self, point: str) -> list[Measurement]:
         """Return the measurements to take at a point.

@@ -9,6 +9,7 @@ from ..errors import AuditError, describe
 from ..measure.measurement import Measurement, PointFields, Records, Unmeasurable
 from ..measure.probe import Probe
 from ..report.record import Evidence
+from ..runtime.stages import Stages
 from .readings import Readings
 
 Result = TypeVar("Result")
@@ -29,20 +30,25 @@ class Task(NamedTuple):
     known: Readings = Readings()
 
 
-def take_measurements(order: Sequence[Measurement], tasks: Sequence[Task]) -> list[Readings]:
+def take_measurements(
+    order: Sequence[Measurement], tasks: Sequence[Task], stages: Stages | None = None
+) -> list[Readings]:
     """Return the new readings of each task, which are the points of a batch in solve order.
 
     Each measurement in `order` is taken at every point before the next begins, so the points share
-    its forward passes. Every one that is wanted, and not known, gives a record or a gap.
+    its forward passes. Every one that is wanted, and not known, gives a record or a gap. Each
+    is one of the `stages`.
     """
+    stages = stages or Stages()
     records = [dict(task.known.records) for task in tasks]
     gaps = [dict(task.known.gaps) for task in tasks]
-    for measurement in order:
+    for position, measurement in enumerate(order):
         name = measurement.name
         for k, task in enumerate(tasks):
             if name not in task.wanted or name in records[k] or name in gaps[k]:
                 continue
-            outcome = _take(measurement, task.probe, records[k], gaps[k], records[:k])
+            with stages.timed(name, (position + k / len(tasks)) / len(order)):
+                outcome = _take(measurement, task.probe, records[k], gaps[k], records[:k])
             if isinstance(outcome, Gap):
                 gaps[k][name] = outcome.reason
             else:

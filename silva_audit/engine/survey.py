@@ -12,7 +12,6 @@ from ..report.loops import ConsideredLoop
 from ..report.quality import BrokenPredictions, Quality, Score
 from ..runtime.batches import Batches
 from ..runtime.digest import DataDigest
-from ..runtime.progress import Progress
 from ..runtime.subject import Subject
 from .assembly import with_description
 from .batch import Batch, measure_every_sample, open_batch
@@ -40,20 +39,19 @@ class Survey:
     broken_predictions: BrokenPredictions
 
 
-def survey(batches: Batches, runner: Runner, plan: Plan, progress: Progress) -> Survey:
+def survey(batches: Batches, runner: Runner, plan: Plan) -> Survey:
     """Return the readings of every sample. A thorough audit takes the costly ones here too."""
-    surveyed = _survey(batches, runner, plan, progress, may_start_over=batches.repeatable)
+    surveyed = _survey(batches, runner, plan, may_start_over=batches.repeatable)
     if surveyed is None:
-        progress("Reading the labels", 0, None)
-        study_labels(batches, runner, plan.scorer)
-        surveyed = _survey(batches, runner, plan, progress, may_start_over=False)
+        plan.stages.show("Reading the labels", 0, None)
+        with plan.stages.timed("forward_pass"):
+            study_labels(batches, runner, plan.scorer)
+        surveyed = _survey(batches, runner, plan, may_start_over=False)
         assert surveyed is not None
     return surveyed
 
 
-def _survey(
-    batches: Batches, runner: Runner, plan: Plan, progress: Progress, *, may_start_over: bool
-) -> Survey | None:
+def _survey(batches: Batches, runner: Runner, plan: Plan, *, may_start_over: bool) -> Survey | None:
     """Return the survey, or `None` if it must start over once all the labels have been seen."""
     totals = _Totals()
     loops: dict[tuple[str | None, ...], ConsideredLoop] = {}
@@ -62,14 +60,15 @@ def _survey(
     subject, digest = runner.subject, DataDigest()
     worst, worst_severity = None, -math.inf
     total = batches.estimate()
-    progress("Measuring", 0, total)
+    plan.stages.show("Measuring", 0, total)
     for done, call in enumerate(batches, 1):
         if call.rows == 0:
             continue
         real = subject.real_positions(call, plan.settings.mask)
         if not subject.is_one_solve:  # Its data is bound into f, out of sight.
             digest.add(call, real, subject.graph_ids(call))
-        forward_pass = runner.capture(call).checked()
+        with plan.stages.timed("forward_pass"):
+            forward_pass = runner.capture(call).checked()
         if any(equilibrium.z.numel() == 0 for equilibrium in forward_pass.equilibria):
             raise AuditError("a state is empty: there is no sample to audit")
         if may_start_over and is_in_doubt(forward_pass, subject, plan.scorer):
@@ -80,12 +79,13 @@ def _survey(
             batch = batch.with_readings(inspect_batch(batch, plan))
         totals.add(batch)
         if plan.settings.effort != "quick":
-            early_ends.add(forward_pass)
+            with plan.stages.timed("depth", 1.0):
+                early_ends.add(forward_pass)
         for loop in forward_pass.loops:
             loops.setdefault((loop.place, loop.reason, loop.point), loop)
         if (severity := batch.severity()) > worst_severity or worst is None:
             worst, worst_severity = batch, severity
-        progress("Measuring", done, total)
+        plan.stages.show("Measuring", done, total)
     if worst is None:
         raise AuditError("the inputs are empty: there is no sample to audit")
     readings = {name: so_far.total() for name, so_far in totals.readings.items()}

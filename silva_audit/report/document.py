@@ -103,6 +103,8 @@ class Provenance(Record):
     command: str | None = None
     created: str = ""
     seconds: float = 0.0
+    stages: dict[str, float] = {}
+    """The seconds of each stage: "forward_pass", each measurement, "advice" and "other"."""
 
 
 class ReportData(Record):

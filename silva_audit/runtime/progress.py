@@ -38,14 +38,16 @@ def _bar() -> Iterator[Progress]:
 
     console = rich.console.Console(stderr=True)
     with rich.progress.Progress(console=console, transient=True, redirect_stdout=False) as bar:
-        tasks: dict[str, rich.progress.TaskID] = {}
+        tasks: dict[tuple[str, int | None], rich.progress.TaskID] = {}
 
         def update(stage: str, done: int, total: int | None) -> None:
-            if stage not in tasks:
+            # What follows a colon is a step of the same work, and keeps its bar.
+            work = stage.partition(":")[0], total
+            if work not in tasks:
                 for task in tasks.values():
                     bar.remove_task(task)
                 tasks.clear()
-                tasks[stage] = bar.add_task(stage, total=total)
-            bar.update(tasks[stage], completed=done)
+                tasks[work] = bar.add_task(stage, total=total)
+            bar.update(tasks[work], completed=done, description=stage)
 
         yield update

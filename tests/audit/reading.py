@@ -17,7 +17,8 @@ def complaints(report):
 def numbers(report):
     """All of a report but its times."""
     data = report.to_dict()
-    del data["provenance"]["created"], data["provenance"]["seconds"]
+    for field in ("created", "seconds", "stages"):
+        del data["provenance"][field]
     return data
 
 

@@ -79,7 +79,8 @@ def report(path):
 
 def timeless(path):
     data = report(path)
-    del data["provenance"]["created"], data["provenance"]["seconds"]
+    for field in ("created", "seconds", "stages"):
+        del data["provenance"][field]
     return data
 
 

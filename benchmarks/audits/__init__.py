@@ -1,0 +1,1 @@
+"""The cost of whole audits, in forward passes of the model."""

@@ -1,0 +1,130 @@
+"""What a whole audit costs, in CPU time on one thread, with its stages and how it scales.
+
+python -m benchmarks.audits [api] [command] [scaling] [default] [quick] [tuned] [never] [CASE]...
+
+Words narrow the run down: to some tables, efforts or cases.
+"""
+
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from silva_audit import Report, audit
+
+from ..processes import COMMAND, cost
+from ..timing import heading, row
+from .models import CASES, Built, Case, chain, convolutional, dense_loop
+
+TARGETS = {"default": 20, "quick": 8}
+"""In forward passes."""
+LEAST_SHOWN_STAGE = 0.3
+FACTORY = """
+from benchmarks.audits.models import CASES
+
+def build():
+    return next(case for case in CASES if case.name == {name!r}).built()[0]
+"""
+SCALING: dict[str, Callable[[int], Built]] = {
+    "3 points": lambda times: chain(3 * times, 32, 32),
+    "3 samples of 16 x 28 x 28": lambda times: convolutional(3 * times, 16, 28),
+    "200 samples of 32": lambda times: chain(1, 200 * times, 32),
+    "25 steps of a hand-written loop": lambda times: dense_loop(32, 64, 25 * times),
+}
+
+
+def picked(words: Sequence[str]) -> list[str]:
+    """Those of the words that are on the command line, or all of them if none is."""
+    return [word for word in words if word in sys.argv[1:]] or list(words)
+
+
+def picked_cases() -> list[Case]:
+    names, kinds = picked([case.name for case in CASES]), picked(("tuned", "never"))
+    return [c for c in CASES if c.name in names and ("tuned" if c.tuned else "never") in kinds]
+
+
+@torch.no_grad()
+def forward_seconds(built: Built) -> float:
+    """The least CPU time of three forward passes."""
+    model, inputs = built
+    times = []
+    for _ in range(3):
+        began = time.process_time()
+        model(*inputs)
+        times.append(time.process_time() - began)
+    return min(times)
+
+
+def audited(built: Built, effort: str) -> Report:
+    """A report whose times are CPU times, which other work on the machine does not change."""
+    with mock.patch("time.perf_counter", time.process_time):
+        return audit(*built, effort=effort)
+
+
+def through_the_api() -> None:
+    columns = ("Effort", "Verdict", "Seconds", "Forward passes", "Target", "Of those, by stage")
+    heading("Whole audits, through `audit`", "State", "Tuned on", *columns)
+    for case in picked_cases():
+        built = case.built()
+        unit = forward_seconds(built)
+        for effort in picked(list(TARGETS)):
+            report = audited(built, effort)
+            seconds, stages = report.provenance.seconds, report.provenance.stages
+            profile = ", ".join(
+                f"{stage} {stages[stage] / unit:.1f}"
+                for stage in sorted(stages, key=stages.__getitem__, reverse=True)
+                if stages[stage] >= LEAST_SHOWN_STAGE * unit
+            )
+            figures = f"{seconds:.1f}", f"{seconds / unit:.1f}", TARGETS[effort]
+            tuned = "yes" if case.tuned else "no"
+            row(case.description, tuned, effort, report.verdict, *figures, profile)
+
+
+def through_the_command() -> None:
+    columns = ("Effort", "Seconds", "Forward passes", "Peak MiB")
+    heading("Whole audits, through the command, start-up and files included", "State", *columns)
+    os.environ |= {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
+    for case in picked_cases():
+        model, inputs = built = case.built()
+        unit = forward_seconds(built)
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "factory.py").write_text(FACTORY.format(name=case.name))
+            torch.save({"model": model.state_dict(), "inputs": inputs}, Path(folder, "model.pt"))
+            for effort in picked(list(TARGETS)):
+                words = ["model.pt", "--model", "factory.py:build"]
+                if effort == "quick":
+                    words.append("--quick")
+                spent = cost(COMMAND, *words, folder=folder)
+                seconds = spent.cores * spent.seconds
+                figures = f"{seconds:.1f}", f"{seconds / unit:.1f}", f"{spent.mib:.0f}"
+                row(case.description, effort, *figures)
+
+
+def scaling() -> None:
+    columns = ("Effort", "Seconds", "At ten times as many", "Ratio (target 12)")
+    heading("Ten times the work", "Work", *columns)
+    for name, build in SCALING.items():
+        for effort in picked(list(TARGETS)):
+            seconds = []
+            for times in (1, 10):
+                torch.manual_seed(0)
+                seconds.append(audited(build(times), effort).provenance.seconds)
+            few, many = seconds
+            row(name, effort, f"{few:.2f}", f"{many:.2f}", f"{many / few:.1f}")
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    audit(*dense_loop(4, 8))  # Imports.
+    tables = {"api": through_the_api, "command": through_the_command, "scaling": scaling}
+    for name in picked(list(tables)):
+        tables[name]()
+
+
+if __name__ == "__main__":
+    main()
