@@ -1,4 +1,17 @@
-"""Choosing the tensor of an output that the labels are the right answers for."""
+"""Choosing the tensor of an output that the labels are the right answers for.
+
+Of a list with one tensor for each step, the last is read. Of several tensors that fit the labels,
+the first of these decides:
+
+1. The one that the baseline scored.
+2. One named `logits`, `prediction`, `scores`, `out` or the like.
+3. One that is neither a solve's state nor named like `hidden_state`, unless such a one is clearly
+   better.
+4. The one that predicts the labels clearly better than a constant does, and than the others do.
+5. For classes, the one that scores just those that the labels have, or else the fewest.
+
+If none stands out, the labels count as not fitting.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

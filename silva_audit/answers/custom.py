@@ -24,6 +24,11 @@ _LOSS_WORDS = re.compile(r"loss|err(or)?(?![a-z])|(?<![a-z])(r?mse|mae|nll|l1)(?
 class Metric:
     """A metric of the user's own.
 
+    Batches are averaged by their sizes, so give one batch for a metric that is no mean, such as F1.
+    The standard error of a single number comes from 16 more calls, each without a group of rows. An
+    exception in the function ends the audit, and so does a NaN that it returns for finite
+    predictions. A batch whose labels are all -100 or NaN is left out.
+
     Attributes:
         function: called as `function(output, labels)` with what the model returned for one batch.
             It returns one number, or one for each sample. `labels` is `None` if there are none.

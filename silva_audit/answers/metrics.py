@@ -1,4 +1,13 @@
-"""The built-in metrics, and which of them suits a kind of labels."""
+"""The built-in metrics, and which of them suits a kind of labels.
+
+Classes, one-hot labels, yes-or-no labels and whole numbers get `accuracy`. A probability for each
+class gets `cross-entropy`, in nats. Images from 0 to 1 get `psnr`, and other values get `mse`.
+Scores may be logits, log-probabilities or probabilities.
+
+`psnr` is the mean over the samples, for a pixel range of 1, or of 2 or 255 where the labels run
+from -1 to 1 or from 0 to 255. The others are means over all scored positions. Standard errors are
+taken over samples, since the tokens of one sequence are not independent.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,13 @@
-"""Deciding how one audit reads a model's outputs, and scores them against the labels."""
+"""Deciding how one audit reads a model's outputs, and scores them against the labels.
+
+The choices hold for the whole audit. If the first batch leaves one open, or a later batch overturns
+it, all batches are read to decide and the audit starts again. A generator cannot be read twice, so
+there the first batch decides.
+
+Labels that were only found in the data are passed over if the model seems to return its state or
+its features. A `forward` with an optional `labels` argument is still given them, and if they repeat
+`input_ids`, each position is scored on the next token.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace

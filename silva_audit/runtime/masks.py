@@ -1,4 +1,12 @@
-"""Finding the argument of a call that says which positions are padding."""
+"""Finding the argument of a call that says which positions are padding.
+
+Under `attention_mask`, `input_mask`, `token_mask`, `node_mask`, `pixel_mask`, `valid_mask` and
+`valid`, padding is 0 or False. Under `key_padding_mask`, `src_key_padding_mask`,
+`tgt_key_padding_mask`, `padding_mask` and `pad_mask`, it is 1 or True. Under `mask`, `masks`,
+`attn_mask`, `src_mask` and the name that the setting `mask` gives, it is what differs from the
+first position, in one run at the end. In an additive mask it is -10,000 or less. `lengths`,
+`seq_lens`, `seq_lengths`, `input_lengths` and `lens` give each row's length.
+"""
 
 from collections.abc import Mapping
 from typing import Any
