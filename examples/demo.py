@@ -17,7 +17,7 @@ import torch
 from classify import digits, fit, output_folder, print_accuracy, solver
 from torch import Tensor, nn
 
-from silva_networks import SILVACortexLayer, SILVACortexNetwork
+from silva_networks import SILVACortexLayer, SILVACortexNetwork, load_tabular_dataset
 
 
 def sound_model(x: Tensor, y: Tensor) -> SILVACortexNetwork:
@@ -58,10 +58,13 @@ def ordinary_model(x: Tensor, y: Tensor) -> nn.Module:
 def main() -> None:
     torch.manual_seed(0)
     x, y, test_x, test_y = digits()
+    info = load_tabular_dataset("digits").info
+    dataset = {"source": info.source, "licence": info.licence, "citation": info.citation}
+    dataset["split"] = f"{len(test_x)} held-out rows"
 
     def save(model: nn.Module, name: str) -> None:
         path = output_folder() / name
-        torch.save({"model": model, "inputs": test_x, "labels": test_y}, path)
+        torch.save({"model": model, "inputs": test_x, "labels": test_y, "dataset": dataset}, path)
         print(path, end=", ")
         print_accuracy(model(test_x), test_y)
 

@@ -1,4 +1,9 @@
-"""A model file with other weights, in the format and the layout that it came in."""
+"""A model file with other weights, in the format and the layout that it came in.
+
+The new file's tensors are on the CPU. An optimiser's state dict stays as it was, and so does an EMA
+copy unless it equals the weights. Objects that the safe reader skips, such as a pickled optimiser,
+are left out with a note unless the file is trusted.
+"""
 
 import argparse
 import io

@@ -1,4 +1,20 @@
-"""The third stage: for points that fail or crawl, the smallest change that is shown to work."""
+"""The third stage: for points that fail or crawl, the smallest change that is shown to work.
+
+The model's own solver is tried first, with a larger budget and, if it stops too soon, a tighter
+tolerance. Then comes the damping that the eigenvalues suggest, and half and a quarter of it. Last
+comes another solver of the model's library, or `fixed_point` for hand-written code.
+
+Budgets go up to 1,000 steps, and a raised one gets half as much again, for other data. A change
+that needs more than 100 calls of f, and more than the model's own budget, gives way to a cheaper
+one of the same solver. An accelerated solver that is written inline is tried with 3, 10 and 30
+times its steps, if its budget is an attribute. A point that passes but needs more than 100 steps
+gets advice if a change halves them.
+
+The search is on the worst batch, and `Point.trials` lists it. A change that works there is then
+judged on every batch. At most 8 points get advice, in solve order. Each is tried under the advice
+for those before it, unless that was for a literal or a keyword argument. A change is refused if it
+makes the metric clearly worse, or sends every input to one state.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

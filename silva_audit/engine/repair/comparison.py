@@ -1,4 +1,16 @@
-"""Whether a model's answers held."""
+"""Whether a model's answers held.
+
+They held if their loss on the held-out samples is at most `allowed_loss`. The loss is:
+
+- with accuracy or cross-entropy, how much worse the metric is;
+- with the mean squared error, its rise as a share of the variance of the model's answers;
+- with PSNR or the user's metric, how much worse it is as a share of its value;
+- with class scores and no labels, the accuracy that the old model's probabilities expect the
+  changed predictions to cost, and at least a quarter of their share;
+- with values and no labels, the mean squared change as a share of their variance.
+
+Of several outputs, all are trained to stay, and the main one is judged.
+"""
 
 import math
 from collections.abc import Sequence

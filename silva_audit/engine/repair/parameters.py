@@ -1,4 +1,10 @@
-"""Which of a model's parameters are those of a transition."""
+"""Which of a model's parameters are those of a transition.
+
+For a SILVA point or a TorchDEQ core, they are those that f reads, also through weight or spectral
+normalisation, and those of the layer that injects the inputs. For a hand-written loop they are
+those that f reads. If it reads weights that are computed before the loop, those and the injecting
+layer count too. Buffers, the head, earlier layers and frozen layers stay as they are.
+"""
 
 from collections.abc import Iterable
 from contextlib import nullcontext

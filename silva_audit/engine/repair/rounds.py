@@ -1,4 +1,9 @@
-"""Rounds of fine-tuning, until the training samples pass with room to spare."""
+"""Rounds of fine-tuning, until the training samples pass with room to spare.
+
+A round is 300 steps of Adam in eval mode, aimed at 3% of `max-residual`. The penalty's weight rises
+after a round that does not converge, and falls after one that loses answers. The best round is
+kept. An accelerated solver is trained as plain steps damped by 0.7, and judged as itself.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field

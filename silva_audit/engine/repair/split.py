@@ -1,4 +1,9 @@
-"""Dividing the data into batches to fine-tune on, and samples that only judge the result."""
+"""Dividing the data into batches to fine-tune on, and samples that only judge the result.
+
+A fifth is held out: rows, whole graphs, or every fifth batch of a loader. At most 3,840 samples or
+60 batches are used. Data that is one sample, such as a single graph, is held out whole, and only
+altered copies of it are trained on.
+"""
 
 import math
 from collections.abc import Callable
