@@ -38,16 +38,17 @@ def finished(probe: Probe) -> Finish:
         search.run(config, start, patience)
         if (search.arrived() | ~search.is_finite).all():
             break
-    noise = _rounding_noise(probe, search.z)
-    z = _followed_to_rest(probe, search.z, search.arrived(), noise)
-    return Finish(z, search.residual, search.arrived(), noise)
+    noise = _RoundingNoise(probe, search.z, search.fz)
+    first_estimate = noise.size
+    z = _followed_to_rest(probe, search.z, search.fz, search.arrived(), noise)
+    return Finish(z, search.residual, search.arrived(), first_estimate)
 
 
 class _Search:
-    """Each sample's best state so far."""
+    """Each sample's best state so far, and f there."""
 
     def __init__(self, probe: Probe) -> None:
-        self.probe, self.z = probe, probe.z
+        self.probe, self.z, self.fz = probe, probe.z, probe.fz
         self.is_finite = probe.samples.norms(probe.returned).isfinite()
         self._goal = max(probe.own_config.tol, rounding_floor(probe.z.dtype))
         self.residual, self._error = self._measured(probe.z, probe.fz)
@@ -65,12 +66,14 @@ class _Search:
             if done.all() or idle >= patience:
                 return
             z = self.probe.solve(config, torch.where(spread(done), self.z, z)).z
-            residual, error = self._measured(z, self.probe.f(z))
+            fz = self.probe.f(z)
+            residual, error = self._measured(z, fz)
             least = self._error if least is None else least
             headway = (error < tol.HEADWAY * least) & ~done
             idle, least = 0 if headway.any() else idle + 1, torch.minimum(least, error)
             better = (error < self._error) & ~done
             self.z = torch.where(spread(better), z, self.z)
+            self.fz = torch.where(spread(better), fz, self.fz)
             self.residual = torch.where(better, residual, self.residual)
             self._error = torch.where(better, error, self._error)
 
@@ -96,39 +99,66 @@ def _attempts(search: _Search) -> Iterator[tuple[SolverConfig, Tensor, int]]:
     yield replace(anderson, alpha=tol.FINISHING_ALPHAS[-1]), search.probe.z0, 1
 
 
-def _rounding_noise(probe: Probe, z: Tensor) -> Tensor:
-    """Return how far each entry of f(z) moves when z moves by a few roundings."""
-    eps, fz = torch.finfo(z.dtype).eps, probe.f(z)
-    generator = torch.Generator().manual_seed(probe.targets.seed)
-    noise = eps * fz.abs()
-    for _ in range(tol.NOISE_DRAWS):
-        jitter = torch.randn(z.shape, generator=generator, device="cpu").to(z)
-        moved = probe.f(z + tol.JITTER_EPS * eps * jitter * z) - fz
-        noise = torch.maximum(noise, moved.abs())
-    return noise.nan_to_num(0, 0, 0)
+class _RoundingNoise:
+    """How far each entry of f(z) moves when z moves by a few roundings.
+
+    Attributes:
+        size: Each entry's largest move so far.
+        draws: How many moves have been tried.
+    """
+
+    def __init__(self, probe: Probe, z: Tensor, fz: Tensor) -> None:
+        self._f, self._z, self._fz, self._eps = probe.f, z, fz, torch.finfo(z.dtype).eps
+        self._generator = torch.Generator().manual_seed(probe.targets.seed)
+        self.size, self.draws = self._eps * fz.abs(), 0
+        for _ in range(tol.NOISE_DRAWS):
+            self.draw()
+
+    def draw(self) -> None:
+        """Try one more move, which takes a call of f."""
+        z = self._z
+        jitter = torch.randn(z.shape, generator=self._generator, device="cpu").to(z)
+        moved = self._f(z + tol.JITTER_EPS * self._eps * jitter * z) - self._fz
+        self.size = torch.maximum(self.size, moved.abs()).nan_to_num(0, 0, 0)
+        self.draws += 1
+
+    def exceeded_by(self, moves: Tensor) -> Tensor:
+        """Return which entries' moves are more than noise.
+
+        Among very many entries, a few draws leave some unmoved by chance. So where only a few seem
+        to travel, further draws are tried on them first.
+        """
+        while True:
+            exceeds = moves > tol.REST_ABOVE_NOISE * self.size
+            is_few = 0 < int(exceeds.count_nonzero()) <= tol.UNMOVED_SHARE * exceeds.numel()
+            if not is_few or self.draws >= tol.MOST_NOISE_DRAWS:
+                return exceeds
+            self.draw()
 
 
-def _followed_to_rest(probe: Probe, z: Tensor, moving: Tensor, noise: Tensor) -> Tensor:
+def _followed_to_rest(
+    probe: Probe, z: Tensor, fz: Tensor, moving: Tensor, noise: _RoundingNoise
+) -> Tensor:
     """Return the state after plain iteration of the `moving` samples, until no entry travels.
 
     A sample's norm has converged long before its smallest entries, such as the far end of a chain.
     A sample stays where it is once plain iteration leads it away, as from a repeller.
     """
     samples, peak = probe.samples, z.abs()
-    allowed = tol.REST_GROWTH * (samples.norms(probe.f(z) - z) + samples.norms(noise))
+    allowed = tol.REST_GROWTH * (samples.norms(fz - z) + samples.norms(noise.size))
     for _ in range(tol.SOLVE_BUDGET // 2 // tol.REST_WINDOW):
         if not moving.any():
             break
         later = z
         for _ in range(tol.REST_WINDOW):
             residual = probe.f(later) - later
-            later = later + probe.alpha * residual
+            later = later.add(residual, alpha=probe.alpha)
         moving = moving & (samples.norms(residual) <= allowed)
         peak = torch.maximum(peak, later.abs())
         # On a large offset, an entry's size says nothing of how far it still has to go.
         way = samples.spread(samples.split(later - probe.z).abs().amax(1))
-        scale = torch.minimum(peak, way)
-        travels = (later - z).abs() > tol.REST_SHARE * scale + tol.REST_ABOVE_NOISE * noise
+        moves = (later - z).abs() - tol.REST_SHARE * torch.minimum(peak, way)
+        travels = noise.exceeded_by(torch.where(samples.spread(moving), moves, 0))
         z = torch.where(samples.spread(moving), later, z)
-        moving = moving & (samples.norms(travels.to(z.dtype)) > 0)
+        moving = moving & samples.split(travels).any(1)
     return z

@@ -41,6 +41,10 @@ STALLED_BELOW_TARGET = 30
 # state by this many eps.
 NOISE_DRAWS = 2
 JITTER_EPS = 4
+# Each draw leaves about one entry in six unmoved by chance. So while no more than this share of the
+# entries seem to travel, further draws are made, up to this many in all.
+UNMOVED_SHARE = 0.01
+MOST_NOISE_DRAWS = 12
 # A finished solve is followed in windows of this many steps, a multiple of the periods 2 and 3,
 REST_WINDOW = 6
 # while some entry moves by this share of its size or of the way so far, and by this many times its
