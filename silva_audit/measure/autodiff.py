@@ -1,4 +1,8 @@
-"""Autodiff against central differences."""
+"""Autodiff against central differences.
+
+They are compared in three directions, at up to four step sizes. An error below about 0.2% is within
+the allowance and goes unnoticed, as does a larger one in half precision.
+"""
 
 from typing import Annotated
 

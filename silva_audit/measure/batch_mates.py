@@ -1,4 +1,9 @@
-"""Whether samples mix in the forward pass before the solve."""
+"""Whether samples mix in the forward pass before the solve.
+
+The model runs again with other values in half of the rows or graphs, and with one more row. That
+needs inputs whose first axis indexes samples, or a `batch` vector. It is not done for a loop with
+many runs, as inside an RNN.
+"""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,8 @@
-"""How much each branch of a SILVA transition adds to its radius."""
+"""How much each branch of a SILVA transition adds to its radius.
+
+The worst sample's damped radius is taken with each branch left out of J in turn. The effects of the
+branches do not add up.
+"""
 
 from typing import Self
 

@@ -1,4 +1,8 @@
-"""Where a solve's NaN or Inf comes from."""
+"""Where a solve's NaN or Inf comes from.
+
+The record names the step, says whether f or the solver gave the value, and gives the operation and
+its line. It describes the first batch that has any.
+"""
 
 import sys
 from collections.abc import Callable

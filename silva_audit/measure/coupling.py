@@ -1,4 +1,8 @@
-"""Which parts of a state are independent samples under f."""
+"""Which parts of a state are independent samples under f.
+
+Some samples are pushed, and f(z) of the others must stay as it was. The pushes cover every pair of
+samples. Where several declared batch axes prove to interact, the finest split that holds is taken.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated, Any

@@ -1,4 +1,9 @@
-"""How the solve got to its state: the residual curves, their rate, and the steps needed."""
+"""How the solve got to its state: the residual curves, their rate, and the steps needed.
+
+The observed rate is the mean factor of the last six steps above rounding. The steps needed to reach
+`max-residual` are observed, or else extrapolated from the damped radius. They are not extrapolated
+for a residual that is above 0.5 or is not falling.
+"""
 
 import math
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""How far the returned state is from its fixed point."""
+"""How far the returned state is from its fixed point.
+
+The distance is `|(I - J)^-1 r| / |f(z)|`, for `r = f(z) - z`. That holds to first order only, so it
+is taken for residuals up to 0.05. For a state in half precision, f is evaluated in float32.
+"""
 
 import math
 import operator

@@ -1,4 +1,18 @@
-"""Families of fixed points, along which J has the eigenvalue 1 because of an exact symmetry."""
+"""Families of fixed points, along which J has the eigenvalue 1 because of an exact symmetry.
+
+Examples are Sinkhorn's shift, a conserved sum, and entries that f only copies. Those directions are
+left out of the radii, the distances and the gradient check, and `Point.symmetries` counts them.
+Copied entries of an inline loop are boundary values, and are not counted.
+
+A direction belongs to a family if its eigenvalue is 1 to within 16 roundings (2e-6 in float32), and
+if f has a fixed point again, with no drift, after a finite step along it. So an eigenvalue of
+0.99999, a slow drift, `z + z^3`, a Jordan block, entries that froze during the solve and the
+identity are not excused.
+
+Beside copied entries, any number of directions is found in a sample of up to 1,024 entries. A wider
+sample may have up to 128, or else so many that fewer than 512 others remain, if `memory-mib`
+allows. In half precision, or on the edge of a family, none is found, and stability stays undecided.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

@@ -1,4 +1,9 @@
-"""The gradient that a model trains with, against the exact implicit one."""
+"""The gradient that a model trains with, against the exact implicit one.
+
+One random cotangent is sent back the model's way, and also through `(I - J^T)^-1`. The results are
+compared over the parameters of f that no earlier point uses. The check is left unmeasured if
+unrolling the solve would take more than twice `memory-mib`.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""How much a perturbation can grow before it decays."""
+"""How much a perturbation can grow before it decays.
+
+This is the peak of the norm of the damped iteration's kth power, for k = 1, 2, 4, ..., 256. The
+peak that is found is a lower bound.
+"""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,8 @@
-"""Whether f is a function of the state alone: no randomness, and no memory."""
+"""Whether f is a function of the state alone: no randomness, and no memory.
+
+f is called repeatedly in eval mode and in train mode, while its results, buffers and parameters are
+watched. There are up to 100 calls for each batch, so rarer randomness can be missed.
+"""
 
 from typing import Annotated, Any, Literal
 

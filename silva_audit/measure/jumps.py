@@ -1,4 +1,7 @@
-"""Hard choices in f that flip near the state."""
+"""Hard choices in f that flip near the state.
+
+Two random lines within 1% of the state are bisected. A jump that lies off those lines is missed.
+"""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,8 @@
-"""Stability at a state that rests on a kink of f, where J shows one side only."""
+"""Stability at a state that rests on a kink of f, where J shows one side only.
+
+Three small disturbances are followed through f for 40 steps. That can find growth, but it cannot
+rule growth out.
+"""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,9 @@
-"""A proved bound on |f(a) - f(b)| / |a - b|, for transitions made of parts that have one."""
+"""A proved bound on |f(a) - f(b)| / |a - b|, for transitions made of parts that have one.
+
+The bound is a product of spectral norms and largest slopes, and holds for every state and input. It
+exists for linear maps, convolutions and activations with a known slope, but not with a
+normalisation. A bound above 1 says nothing.
+"""
 
 import math
 from typing import Annotated, Any

@@ -1,4 +1,8 @@
-"""How far each token, node, pixel and part of a sample is from the fixed point."""
+"""How far each token, node, pixel and part of a sample is from the fixed point.
+
+A converged sample is solved on until no entry moves, and each piece is compared with where it ends.
+`Point.laggards` names the worst pieces.
+"""
 
 import math
 from collections.abc import Iterator

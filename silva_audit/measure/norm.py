@@ -1,4 +1,8 @@
-"""The Frobenius norm of J."""
+"""The Frobenius norm of J.
+
+This is Hutchinson's estimate from random sign vectors, with its standard error. It is rough if a
+few directions dominate.
+"""
 
 import math
 from typing import Annotated

@@ -1,4 +1,9 @@
-"""Whether the positions that a mask calls padding can be left out of the audit."""
+"""Whether the positions that a mask calls padding can be left out of the audit.
+
+Padding is left out only if a push on it moves neither the real positions nor the outputs, other
+than the outputs' own padding. Otherwise it is judged with the rest, and
+`point.padding.kept_because` says why.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,10 @@
-"""The pieces of a sample: its parts, and their tokens, nodes or pixels."""
+"""The pieces of a sample: its parts, and their tokens, nodes or pixels.
+
+The parts are the tensors of a tuple, also where f concatenates them into one flat state. A position
+is measured against its own size, but against no less than a tenth of a typical position's or a
+hundredth of the largest. A part that goes to zero, such as a velocity, is left to the sample's
+norm. A state that is mostly one constant is measured without that offset.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

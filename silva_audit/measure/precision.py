@@ -1,4 +1,8 @@
-"""How near half precision lets a solve come to the fixed point that float32 finds."""
+"""How near half precision lets a solve come to the fixed point that float32 finds.
+
+The distance is taken under the model's own autocast, or after as many steps in half precision as
+still help.
+"""
 
 from dataclasses import replace
 

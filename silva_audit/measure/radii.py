@@ -1,4 +1,9 @@
-"""The spectral radii of J and of the damped iteration, at the returned state."""
+"""The spectral radii of J and of the damped iteration, at the returned state.
+
+For small samples J is formed and squared repeatedly. Large ones get a restarted Arnoldi iteration.
+The error bars include rounding. Where the radii leave stability open, the largest real part of an
+eigenvalue (`abscissa`) is measured too.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""Stability at the fixed point that a solve did not reach."""
+"""Stability at the fixed point that a solve did not reach.
+
+A sample that is unconverged or cycling is solved on, first with the model's kind of solver and then
+with Anderson's, for up to 1,000 steps each. The radii are taken where it arrives. If neither solver
+comes within `max-residual`, its stability stays undecided.
+"""
 
 import torch
 

@@ -1,4 +1,9 @@
-"""Whether the returned state is finite, and its true residual."""
+"""Whether the returned state is finite, and its true residual.
+
+The residual is `|f(z) - z| / |f(z)|`, and is never taken from the solver. A state that goes to zero
+is measured against the state that the solve began with. No residual can be smaller than the
+rounding of the dtype, so that floor replaces `max-residual` where it is higher.
+"""
 
 import math
 from typing import Annotated

@@ -1,4 +1,7 @@
-"""Solves from other starting states."""
+"""Solves from other starting states.
+
+Five other starts are tried. They can find other fixed points, but cannot rule them out.
+"""
 
 import math
 from dataclasses import replace

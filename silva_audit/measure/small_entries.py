@@ -1,4 +1,8 @@
-"""Whether the model's outputs rest on entries of the state that no norm shows to be unfinished."""
+"""Whether the model's outputs rest on entries of the state that no norm shows to be unfinished.
+
+Such entries count if finishing them moves the model's first output, or a later output that has a
+vector for each sample.
+"""
 
 import torch
 

@@ -1,4 +1,7 @@
-"""The residual of the solve that training uses."""
+"""The residual of the solve that training uses.
+
+It is taken from one pass in train mode, and so from one draw of any dropout mask.
+"""
 
 from ..report.evidence import TrainSolve
 from ..report.point import NOT_A_FUNCTION_IN_TRAINING

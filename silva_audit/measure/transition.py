@@ -1,4 +1,8 @@
-"""Whether the captured f is the map that the solve used, and gives the same answer twice."""
+"""Whether the captured f is the map that the solve used, and gives the same answer twice.
+
+f must give the solve's last result again, and the same answer twice. Every measurement that uses
+the Jacobian requires the second of these.
+"""
 
 from typing import Annotated
 

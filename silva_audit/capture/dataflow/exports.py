@@ -2,6 +2,13 @@
 
 No recording shows what NumPy or compiled code does with them. So further passes hand out other
 floats in their place, and the outputs are compared.
+
+Floats leave by `.item()`, `float()`, `.tolist()`, `.numpy()`, DLPack or `.data_ptr()`. They have no
+effect on the verdict if they are only logged or asserted on, are a loop's own, only decide when a
+captured loop stops, or are whole numbers. Nor do they if they come back as they left, as an array's
+mean, median, least, greatest, deviation or sum, or as the root or reciprocal of one of these. If
+they come back in any other way, or decide an `if` that changes the outputs, the audit is
+inconclusive and names the line.
 """
 
 from collections import defaultdict

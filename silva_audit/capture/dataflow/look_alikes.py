@@ -1,4 +1,28 @@
-"""Telling the loops that are no solves, by what their rounds read."""
+"""Telling the loops that are no solves, by what their rounds read.
+
+These are not solves, and leave the verdict to the model's points:
+
+- a loop that reads a new part of the inputs in each round, as an RNN does;
+- a stack whose rounds have their own weights;
+- a loop whose state changes shape in each round, as a decoder's does;
+- a pyramid of at most eight levels without weights, each of which is used;
+- a running sum;
+- a loop that ignores the inputs, calls no module and applies no weights, if it makes a table, only
+  multiplies, changes its step as a Taylor series does, or settles;
+- a power iteration on a Jacobian;
+- a power iteration on a weight, or a power series of one, that settles within 500 more steps;
+- a loop whose results no output depends on, Python does not read and nothing keeps.
+
+These are undecided, and keep the audit from passing:
+
+- a loop whose step changes, by a schedule, a step embedding, Adam's bias correction or a number
+  that it takes out of the state with `.item()`;
+- a loop whose state shrinks as it drops finished samples, or that drops some in its first two
+  rounds;
+- a loop with no callable for f that reads a sequence or a stack of weights whose slices are all
+  equal, or that divides by a vanishing quantity as conjugate gradients do;
+- a loop that ignores the inputs and would not settle within 500 more steps.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence

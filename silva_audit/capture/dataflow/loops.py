@@ -1,4 +1,25 @@
-"""Every loop of a recorded pass, and which of them may be solves."""
+"""Every loop of a recorded pass, and which of them may be solves.
+
+A loop of three or more rounds that each apply the same step is a solve. Its state is every
+floating-point tensor that one round hands to later ones, velocities and earlier iterates included.
+A logged cost, a running sum, a counter, a stop test and a prefill cache are no part of the state.
+Harder cases are read as follows:
+
+- If no tensor of a damped round is f(z), as in `(z + a + b) / 2`, the whole step is f.
+- A module or function whose result, damped or not, is its next argument is taken as f, and names
+  the point. A `detach` or `no_grad` inside it fails `wrong-jacobian`. Elsewhere in the loop those
+  are ignored.
+- Under Anderson's method, Broyden's or a line search, f is the callable and the state is what the
+  solver returns. Three calls are enough for a solver that is handed f.
+- If the loop stops updating finished samples, f is the step of its first two rounds.
+- After other first rounds, such as a warm-up, f is the later step if at least half of the rounds
+  take it.
+- An inner loop that goes on from where it was is part of the outer step, and two outer rounds are
+  then enough. One that starts afresh is a point of its own, in its run of the last round.
+- Of a loop's many runs, as inside an RNN, the one that is furthest off is the point, and one whose
+  radius may reach `max-radius` is a second. If all have converged, the least stable is the point.
+- An exception while the state diverges gives a failed audit, with the curve up to then.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence

@@ -2,6 +2,14 @@
 
 Any network repeats some operations, so these count only if their rounds look like a solver's. Each
 reads the one before it, and all read the same inputs or apply the same weight matrix.
+
+Two rounds in a loop, or three or more that are written out, are a point if the step has weights and
+reads the same input each time, or else if it applies a weight matrix. Three written-out rounds that
+read the same input also count if the step has more than two operations. Two written-out rounds
+count only if they have weights and read the same input.
+
+Such steps are no point inside another solve's f, or if they only start or continue another solve of
+the same map, as the steps that attach a gradient do.
 """
 
 from bisect import bisect_right

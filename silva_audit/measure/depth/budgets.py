@@ -1,4 +1,10 @@
-"""Running the whole model with another value in the attribute that holds a loop's budget."""
+"""Running the whole model with another value in the attribute that holds a loop's budget.
+
+In `z + g(z) / self.n`, the budget also sets the step. So one depth is checked against a real run of
+the model with that attribute set. If the two differ, every depth is really run, and any other loop
+that reads the attribute follows it too. A literal, or an argument that no attribute holds, cannot
+be set. The step is then held fixed, and the report says so.
+"""
 
 from contextlib import nullcontext
 from operator import attrgetter

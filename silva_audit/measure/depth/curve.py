@@ -1,4 +1,28 @@
-"""The model's answers from one step to four times its own depth, under its own solver."""
+"""The model's answers from one step to four times its own depth, under its own solver.
+
+Depth k means the model's own solver with a budget of k, while its other points keep their settings.
+Every depth up to the model's own is tried if that is at most 16, and otherwise 1, 2, 3, 4, 6, 8, 12
+and so on. Then come 1.5, 2, 3 and 4 times its own. A depth is enough if from there on the metric is
+at most 0.5% worse, or without labels if 99% of the predictions agree.
+
+The stopping tolerances 0.1, 0.03, 0.01, 1e-3 and 1e-4 are tried too. The one that saves the most
+calls of f is reported, if it and every tighter one keep 99% of the predictions and lose at most
+0.5% of the metric.
+
+The curve has these limits:
+
+- An accelerated solver that is written inline or only marked can be run again only if its budget is
+  an attribute of the model. Otherwise our nearest solver stands in, and `stand_in` names it.
+- A depth at which the model's solver function raises is left out.
+- An inline loop's own stopping test is not run beyond the loop's depth. The loop is taken to go on,
+  unless its budget is a variable that shows that the test ended it.
+- If an inline loop's outputs read a value inside its last round, and not the state, they are those
+  of one round later.
+- There is no curve for a solve inside another's transition, or for a loop whose outputs combine
+  several rounds, as a mean over them does.
+- In a chain of more than 8 solves, the earlier ones get only depth 1, their own, and two and four
+  times their own.
+"""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,24 @@
-"""Each sample's regime: what its iteration does if it is left to run."""
+"""Each sample's regime: what its iteration does if it is left to run.
+
+A sample that converged to a stable point settles, and its Lyapunov exponent is the logarithm of its
+damped radius. The others are followed under plain damped iteration, beside a neighbour that gives
+the exponent. That ends once every sample is clear, and at the latest after 512 steps, or 256 for a
+sample of more than 4,096 entries. Under Anderson's or Broyden's method, a sample settles if that
+solver converges within 100 more steps. Any other regime describes plain iteration from the returned
+state. There is no regime if f is random or changes from step to step, or in a quick audit.
+
+The method has these limits:
+
+- A transient that outlasts the horizon is taken for the regime, unless the search for advice runs
+  the same iteration to rest. So a chaotic transient that ends in a cycle is called chaotic, and a
+  slowly growing oscillation that would level off is said to diverge.
+- A period above 128, or above 64 for a large sample, is not found.
+- At the horizon, steps that shrink geometrically or faster than `k^(-4/3)` count as settling,
+  unless f still pushes the state on at and beyond the place where they would end.
+- An exponent below 0.01 is not called chaos.
+- The state is followed in its own dtype. A chaotic orbit repeats in half precision, and is still
+  called chaotic if its exponent is positive.
+"""
 
 import math
 from dataclasses import replace

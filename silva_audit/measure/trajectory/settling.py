@@ -1,4 +1,10 @@
-"""Where and when a state settles: the steps that each token, node or pixel needs."""
+"""Where and when a state settles: the steps that each token, node or pixel needs.
+
+A position has settled from the step on at which its own relative residual stays within
+`max-residual`. The solve is run again with our equivalent of its solver, to its own depth. One that
+fell short is run to four times that, but for at least 48 steps, and at most 200 unless its own
+depth is more.
+"""
 
 import math
 
