@@ -7,26 +7,24 @@ for a residual that is above 0.5 or is not falling.
 
 import math
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Self
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from ..capture.trace import Trace
+from ..report.distribution import tabled
 from ..report.evidence import Curve
-from ..report.record import EITHER, Merge, Number
+from ..report.record import EITHER, Number, by_sample
 from . import tolerances as tol
 from .measurement import Measurement, PointFields, Records
 from .probe import Probe, filled, ratio
 from .residual import Residuals
 
 
-def _worst_curves(earlier: list[Curve], later: list[Curve]) -> list[Curve]:
-    def final_residual(curve: Curve) -> float:
-        return math.inf if curve.residual[-1] is None else curve.residual[-1]
-
-    return sorted(earlier + later, key=final_residual, reverse=True)[: tol.MOST_CURVES]
+def _final_residual(curve: Curve) -> float:
+    return math.inf if curve.residual[-1] is None else curve.residual[-1]
 
 
 class Convergence(PointFields):
@@ -35,8 +33,19 @@ class Convergence(PointFields):
     samples: list[int]
     observed_rate: list[Number]
     iterations_needed: list[Number]
-    curves: Annotated[list[Curve], Merge(_worst_curves)]
+    curves: list[Curve]
     replayed: Annotated[bool, EITHER, Field(exclude=True)]
+    residual: Annotated[list[Number], Field(exclude=True)]
+    damped_radius: Annotated[list[Number], Field(exclude=True)]
+
+    def merged(self, later: Self) -> Self:
+        """Return one record for both batches, with the worst curves and those of the table."""
+        both = super().merged(later)
+        shown = tabled(by_sample(both.residual, both.samples))
+        shown += tabled(by_sample(both.damped_radius, both.samples))
+        ranked = enumerate(sorted(both.curves, key=_final_residual, reverse=True))
+        kept = [curve for k, curve in ranked if k < tol.MOST_CURVES or curve.sample in shown]
+        return both.model_copy(update={"curves": kept})
 
 
 def measure_curves(probe: Probe, records: Records) -> Convergence:
@@ -52,18 +61,22 @@ def measure_curves(probe: Probe, records: Records) -> Convergence:
     if not torch.allclose(curves[-1], final, rtol=tol.SAME_RESIDUAL, equal_nan=True):
         curves = torch.cat((curves, final[None]))
     kept = max(tol.FEWEST_CURVES, min(tol.MOST_CURVES, tol.MOST_CURVE_VALUES // len(curves)))
-    worst = final.nan_to_num(math.inf).argsort(descending=True, stable=True)[:kept]
+    ranked = final.nan_to_num(math.inf).argsort(descending=True, stable=True).tolist()
     known_radii = probe.values(records.get("damped_radius"), "damped_radius")
     radii = filled(known_radii, math.nan, torch.float64)
+    shown = tabled(by_sample(residuals.residual)) + tabled(by_sample(known_radii))
+    worst = [i for k, i in enumerate(ranked) if k < kept or i in shown]
     return Convergence(
         samples=probe.indices,
         observed_rate=rate.masked_fill(steps == 0, math.nan).tolist(),
         iterations_needed=_steps_needed(curves, radii, rate, probe.targets.residual).tolist(),
         curves=[
             Curve(sample=probe.indices[i], residual=[float(f"{value:.3g}") for value in curve])
-            for i, curve in zip(worst.tolist(), curves.T[worst].tolist(), strict=True)
+            for i, curve in zip(worst, curves.T[worst].tolist(), strict=True)
         ],
         replayed=replayed,
+        residual=residuals.residual,
+        damped_radius=known_radii,
     )
 
 

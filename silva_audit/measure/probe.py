@@ -222,10 +222,11 @@ class Probe:
         gauges: Sequence[Gauge],
         only: Tensor | None = None,
         detail: int = 0,
+        also: Sequence[int] = (),
     ) -> Extents:
         """Return the extent of each sample's spectrum by each gauge, with error bars.
 
-        `only` picks samples by position, and the `detail` worst keep their eigenvalues.
+        `only` picks samples by position, and the `detail` worst and `also` keep their eigenvalues.
         """
         return extents(
             jacobian.product,
@@ -235,6 +236,7 @@ class Probe:
             precision=jacobian.precision,
             only=only,
             detail=detail,
+            also=also,
             memory=self.targets.memory,
             seed=self.targets.seed,
         )

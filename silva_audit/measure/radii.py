@@ -10,12 +10,14 @@ from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from silva_networks.krylov import Gauge
 
+from ..report.distribution import TABLED_SAMPLES, tabled
 from ..report.evidence import Eigenvalues
-from ..report.record import UNION, Merge, Number
+from ..report.record import UNION, Merge, Number, by_sample
 from . import tolerances as tol
 from .family import across_its_family, find_family
 from .measurement import Measurement, PointFields, Records
@@ -42,13 +44,15 @@ class Radii(PointFields):
     eigenvalues: list[Eigenvalues]
     jacobian_route: Annotated[Route, Merge(_weaker_route)]
     methods: Annotated[list[str], UNION]
+    residual: Annotated[list[Number], Field(exclude=True)]
 
     def merged(self, later: Self) -> Self:
-        """Return one record for both batches, with the eigenvalues of the least stable samples."""
+        """Return one record for both batches, with the eigenvalues of the samples in the table."""
         both = super().merged(later)
-        radii = dict(zip(both.samples, both.damped_radius, strict=True))
-        ranked = sorted(both.eigenvalues, key=lambda spectrum: -(radii[spectrum.sample] or 0.0))
-        return both.model_copy(update={"eigenvalues": ranked[: tol.PLOTTED_SAMPLES]})
+        shown = tabled(by_sample(both.damped_radius, both.samples))
+        shown += tabled(by_sample(both.residual, both.samples))
+        kept = [spectrum for spectrum in both.eigenvalues if spectrum.sample in shown]
+        return both.model_copy(update={"eigenvalues": kept})
 
 
 class RoughRadii(PointFields):
@@ -61,13 +65,13 @@ class RoughRadii(PointFields):
 def measure_radii(probe: Probe, records: Records) -> Radii:
     """Return the `radii_of` each finite sample at the returned state."""
     finite = torch.tensor(records["finite"].finite, device="cpu")
-    return radii_of(probe, records, finite, detail=tol.PLOTTED_SAMPLES)
+    return radii_of(probe, records, finite, detail=TABLED_SAMPLES)
 
 
 def radii_of(probe: Probe, records: Records, wanted: Tensor, detail: int) -> Radii:
     """Return the radii of the `wanted` samples, without the directions of a family of fixed points.
 
-    The `detail` least stable samples keep their eigenvalues.
+    The `detail` least stable samples keep their eigenvalues, as do those of largest residual.
     """
     radii = _radii(probe, records, wanted, detail)
     gap = (filled(radii.abscissa, math.inf) - 1).abs() - filled(radii.abscissa_error, 0.0)
@@ -88,7 +92,9 @@ def _radii(probe: Probe, records: Records, wanted: Tensor, detail: int) -> Radii
     gauges = [Gauge(probe.alpha, limit=target)]
     if probe.alpha != 1:
         gauges.append(Gauge(1.0, limit=math.inf))
-    radii = probe.spectrum(jacobian, gauges, only=wanted.nonzero().flatten(), detail=detail)
+    residual = probe.values(records.get("residual"), "residual")
+    only, also = wanted.nonzero().flatten(), tabled(by_sample(residual))
+    radii = probe.spectrum(jacobian, gauges, only=only, detail=detail, also=also)
     edge = min(1.0, target)
     upper_bounds = (radii.value + radii.error).amin(0)
     undecided = (upper_bounds >= min(edge, 1 - tol.NEAR_ONE)).nonzero().flatten()
@@ -111,6 +117,7 @@ def _radii(probe: Probe, records: Records, wanted: Tensor, detail: int) -> Radii
         ],
         jacobian_route=jacobian.route,
         methods=sorted(radii.methods),
+        residual=residual,
     )
 
 
@@ -122,7 +129,11 @@ def measure_rough_radii(probe: Probe, records: Records) -> RoughRadii:
 
 
 DAMPED_RADIUS = Measurement(
-    "damped_radius", measure_radii, ("repeatability", "finite"), ("jacobian_check",), always=True
+    "damped_radius",
+    measure_radii,
+    ("repeatability", "finite"),
+    ("jacobian_check", "residual"),
+    always=True,
 )
 ROUGH_DAMPED_RADIUS = Measurement(
     "damped_radius", measure_rough_radii, ("repeatability",), ("jacobian_check",)

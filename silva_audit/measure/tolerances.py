@@ -100,8 +100,7 @@ DERIVATIVE_BLAME_GAIN = 3
 
 # The precision of a radius that only guides a search or a hint, or that `watch` takes.
 ROUGH_RADIUS_RTOL = 1e-2
-# The samples whose eigenvalues are kept for the plot, and how many of each.
-PLOTTED_SAMPLES = 8
+# How many eigenvalues of each sample in the report's table are kept for the plot.
 PLOTTED_EIGENVALUES = 12
 # A Ritz value with a larger residual would be drawn visibly in the wrong place.
 PLOTTED_RITZ_RESIDUAL = 1e-2

@@ -1,12 +1,15 @@
 """A number's distribution over the samples. The worst sample alone hides what most of them do."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import quantiles
 from typing import NamedTuple
 
 from .point import Point
 from .record import Number
+
+TABLED_SAMPLES = 5
+"""A report's table has this many samples of largest residual, and as many of largest radius."""
 
 
 class Spread(NamedTuple):
@@ -31,6 +34,12 @@ def converged_share(residuals: Sequence[Number], limit: float) -> Number:
     """Return the share of the samples whose residual is known, and within the limit."""
     converged = sum(value is not None and value <= limit for value in residuals)
     return converged / len(residuals) if residuals else None
+
+
+def tabled(values: Mapping[int, Number]) -> list[int]:
+    """Return the samples that a figure puts into the table: the largest, and in a tie the first."""
+    known = {k: v for k, v in values.items() if v is not None and math.isfinite(v)}
+    return sorted(known, key=lambda sample: (-known[sample], sample))[:TABLED_SAMPLES]
 
 
 def steps_needed(point: Point) -> list[Number]:

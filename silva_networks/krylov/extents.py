@@ -1,7 +1,7 @@
 """How far each sample's spectrum extends: the choice of method, and the memory budget."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -47,6 +47,7 @@ def extents(
     precision: float,
     only: Tensor | None = None,
     detail: int = 0,
+    also: Collection[int] = (),
     memory: int = MEMORY,
     seed: int = 0,
 ) -> Extents:
@@ -63,10 +64,11 @@ def extents(
         precision: The relative error of `product`.
         only: The indices of the samples to measure; all by default.
         detail: How many samples of each group, outermost by the first gauge, keep eigenvalues.
+        also: Further samples that keep theirs, if any do.
         memory: About how many bytes a group of samples may take.
         seed: The seed of the random start.
     """
-    estimator = _Estimator(product, like, samples, gauges, precision, detail, memory, seed)
+    estimator = _Estimator(product, like, samples, gauges, precision, detail, also, memory, seed)
     result, sizes = estimator.result, estimator.sizes
     chosen = torch.arange(samples.count, device="cpu") if only is None else only.cpu()
     lone_radius = len(gauges) == 1 and gauges[0].alpha is not None and not detail
@@ -123,6 +125,7 @@ class _Estimator:
     gauges: Sequence[Gauge]
     precision: float
     detail: int
+    also: Collection[int]
     memory: int
     seed: int
 
@@ -238,7 +241,9 @@ class _Estimator:
             return []
         values = self.result.value[0, group]
         ranked = values.nan_to_num(-math.inf).argsort(descending=True, stable=True)
-        return [i for i in ranked[: self.detail].tolist() if values[i].isfinite()]
+        asked = [i for i, sample in enumerate(group.tolist()) if sample in self.also]
+        places = dict.fromkeys(ranked[: self.detail].tolist() + asked)
+        return [i for i in places if values[i].isfinite()]
 
 
 def _product_budget(width: int) -> int:
