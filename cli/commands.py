@@ -11,6 +11,7 @@ from silva_audit.errors import AuditError
 
 from .options import Options, Out, RenderFormats, split, with_options
 from .output import guarded, say, show_markdown, show_paths, show_report, show_sweep
+from .paper import Label, Title, heading_for, show_appendix_steps
 from .repair import EPILOG as REPAIR_EPILOG
 from .repair import repair
 from .supervisor import abort
@@ -21,7 +22,8 @@ _EPILOG = (
     "Exit codes: 0 pass, 1 fail, 2 bad usage or unreadable input, 3 inconclusive.\n\n"
     "Other commands: silva-audit repair MODEL, "
     "silva-audit explain [RULE], silva-audit render REPORT.json, "
-    "silva-audit sweep MODEL..., silva-audit --version, silva-audit --install-completion."
+    "silva-audit sweep MODEL..., silva-audit compare NAME=REPORTS..., "
+    "silva-audit --version, silva-audit --install-completion."
 )
 
 
@@ -84,17 +86,19 @@ def audit(
         ),
     ],
     options: Options,
+    title: Title = None,
+    label: Label = None,
 ) -> None:
     """Check that every sample reaches a stable fixed point. The word "audit" may be left out."""
     with guarded():
         from silva_audit.batch.destination import Destination, Inputs, stem_of
-        from silva_audit.batch.job import place_of
+        from silva_audit.batch.places import place_of
         from silva_audit.report.document import EXIT_CODES
         from silva_audit.runtime.progress import progress_bar
 
         inputs = Inputs((model, *options.own_files))
         destination = Destination(
-            options.out, stem_of(model), options.format_names, inputs, place_of(model)
+            options.out, stem_of(model), options.format_names, inputs, place_of(model, options.out)
         )
 
         def give_up() -> None:
@@ -103,11 +107,13 @@ def audit(
 
         with destination.outdating():
             job = options.job(model)
+            heading = heading_for(options.format_names, title, label)
             destination.check()
             with progress_bar() as progress:
-                report = job.run(progress, give_up=give_up)
+                report = job.run(progress, give_up=give_up).with_heading(heading)
             paths = destination.write(report)
         show_report(report, paths)
+        show_appendix_steps(report, paths)
     raise typer.Exit(EXIT_CODES[report.verdict])
 
 
@@ -123,13 +129,16 @@ def sweep(
     ],
     options: Options,
     jobs: Annotated[
-        int | None, typer.Option(min=1, help="Local processes; up to 4 by default.", metavar="N")
+        int | None,
+        typer.Option(min=1, help="Audits to run at once; up to 4 by default.", metavar="N"),
     ] = None,
     scheduler: Annotated[
-        str | None, typer.Option(help="A Dask scheduler.", metavar="ADDRESS")
+        str | None, typer.Option(help="Run the audits on this Dask cluster.", metavar="ADDRESS")
     ] = None,
     threads: Annotated[int, typer.Option(min=1, help="Threads for each audit.", metavar="N")] = 1,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Redo what is up to date too.")] = False,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Audit again even what is up to date.")
+    ] = False,
 ) -> None:
     """Audit the checkpoints of a run, and plot them along it. Resumes where it left off."""
     with guarded():
@@ -163,6 +172,8 @@ def render(
     report: Annotated[Path, typer.Argument(help="A report's JSON file.", metavar="REPORT.json")],
     out: Out = Path("reports"),
     formats: RenderFormats = None,
+    title: Title = None,
+    label: Label = None,
 ) -> None:
     """Make any format from a saved report, without torch or the model. HTML by default."""
     with guarded():
@@ -170,10 +181,12 @@ def render(
         from silva_audit.render.report import Report
         from silva_audit.render.stamp import stamp_of
 
-        saved = Report.load(report)
         names = split(formats) or ("html",)
+        saved = Report.load(report).with_heading(heading_for(names, title, label))
         destination = Destination(out, report.stem, names, Inputs([report]), stamp_of(saved).place)
-        show_paths(destination.add(saved))
+        paths = destination.add(saved)
+        show_paths(paths)
+        show_appendix_steps(saved, paths)
 
 
 def _rule_names(incomplete: str) -> list[str]:

@@ -315,6 +315,7 @@ class Options:
             input_shape=self._shape(),
             baseline=self.baseline,
             flags=self._flags(),
+            out=self.out,
         )
 
     def _shape(self) -> tuple[int, ...] | None:

@@ -1,8 +1,9 @@
 """BibTeX in and out. An entry is read as text and written afresh, so it cannot carry a command."""
 
+import hashlib
 import re
 from collections import UserDict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import AuditError, describe
@@ -62,16 +63,26 @@ class Entry:
         return write_entry(self.key, self.kind, people, _latex_fields(self.fields))
 
 
-def bibliography(report: ReportData) -> str:
-    """Return the `.bib` file of the LaTeX appendix."""
-    texts = [entry.bibtex for entry in cited(report).values()]
+def bibliography(report: ReportData, label: str) -> str:
+    """Return the `.bib` file of the LaTeX appendix that has this `label`."""
+    texts = [entry.bibtex for entry in cited(report, label).values()]
     return "\n\n".join([f"% {SIGNATURE}: the works that its LaTeX appendix cites", *texts]) + "\n"
 
 
-def cited(report: ReportData) -> dict[str, Entry]:
-    """Return the entry of each of the report's citations that has one, by the citation's key."""
-    entries_by_key = {work.key: read(work.bibtex) for work in report.citations}
-    return {key: entries[0] for key, entries in entries_by_key.items() if entries}
+def cited(report: ReportData, label: str) -> dict[str, Entry]:
+    """Return the entry of each of the report's citations that has one, by the citation's key.
+
+    BibTeX stops at a key that two files hold, so an entry's own key ends in the appendix's `label`.
+    What comes before that names the work, in every appendix alike.
+    """
+    entries = {}
+    for work in report.citations:
+        for entry in read(work.bibtex)[:1]:
+            name = entry.key
+            if work.group == "user":  # Two users' files may give one key to two works.
+                name += "-" + hashlib.sha256(entry.bibtex.encode()).hexdigest()[:4]
+            entries[work.key] = replace(entry, key=f"{name}-{label}")
+    return entries
 
 
 def read(text: str) -> list[Entry]:

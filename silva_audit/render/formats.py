@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 
 from ..errors import AuditError
 from ..plugins import Plugin, register
-from .bibliography import bibliography
 from .junit import junit
-from .latex import latex
+from .latex import latex, references
 from .md import markdown
 from .page import page
 from .schema import report_json
@@ -61,7 +60,7 @@ OWN_FORMATS = (
     Format("html", ".html", page),
     Format("json", ".json", report_json),
     Format("md", ".md", markdown),
-    Format("tex", ".tex", latex, {".bib": bibliography}),
+    Format("tex", ".tex", latex, {".bib": references}),
     Format("junit", ".xml", junit),
 )
 OWN_SUFFIXES = tuple(suffix for own in OWN_FORMATS for suffix in own.files)

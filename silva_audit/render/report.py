@@ -8,6 +8,7 @@ from ..plugins import Plugin
 from ..report.document import ReportData
 from .files import save
 from .formats import Format
+from .heading import Heading
 from .md import notebook_html
 from .terminal import plain_text
 
@@ -16,6 +17,18 @@ class Report(ReportData):
     """The result of an audit: its verdict, findings and numbers, and the means to save them."""
 
     _formats: tuple[Format, ...] = ()
+    _heading: Heading = Heading()
+
+    @property
+    def heading(self) -> Heading:
+        """The title and the label that were chosen for the LaTeX appendix."""
+        return self._heading
+
+    def with_heading(self, heading: Heading) -> "Report":
+        """Return a copy whose LaTeX appendix has this title and label. No JSON holds them."""
+        copy = self.model_copy()
+        copy._heading = heading
+        return copy
 
     def with_plugins(self, plugins: Sequence[Plugin]) -> "Report":
         """Return a copy whose `save` also knows the formats among `plugins`.
@@ -26,12 +39,21 @@ class Report(ReportData):
         copy._formats += tuple(plugin for plugin in plugins if isinstance(plugin, Format))
         return copy
 
-    def save(self, path: str | Path) -> None:
-        """Write the format that the suffix names.
+    def save(self, path: str | Path, *, title: str | None = None, label: str | None = None) -> None:
+        """Write the format that the suffix names: .html, .json, .md, .tex, .xml, or a plug-in's.
 
-        Ours are .html, .json, .md, .tex (with .bib) and .xml; plug-ins add others.
+        A .tex file is an appendix of about one page. `\\input` it in a paper that loads booktabs
+        and pgfplots, and add the .bib file that is written beside it to `\\bibliography`.
+
+        Args:
+            path: The file to write.
+            title: The appendix's title, as plain text. By default it names the model.
+            label: Gives the appendix the labels `sec:LABEL`, `tab:LABEL` and `fig:LABEL`. The
+                default holds a digest of the results, so it differs from every other appendix's.
         """
-        save(self, Path(path), self._formats)
+        heading = Heading(title, label)
+        heading.require_latex(Path(path).suffix.lower() == ".tex", "save a .tex file")
+        save(self.with_heading(heading) if heading.is_set else self, Path(path), self._formats)
 
     def raise_for_verdict(self) -> None:
         """Raise `VerdictError`, an `AssertionError`, unless the verdict is "pass"."""
