@@ -9,6 +9,8 @@ from typer.core import TyperGroup
 
 from silva_audit.errors import AuditError
 
+from .compare import EPILOG as COMPARE_EPILOG
+from .compare import compare
 from .options import Options, Out, RenderFormats, split, with_options
 from .output import guarded, say, show_markdown, show_paths, show_report, show_sweep
 from .paper import Label, Title, heading_for, show_appendix_steps
@@ -165,6 +167,9 @@ def _default_jobs(device: str | None) -> int:
     if device not in (None, "cpu"):
         return 1
     return min(_MOST_DEFAULT_JOBS, os.cpu_count() or 1)
+
+
+app.command(epilog=COMPARE_EPILOG)(compare)
 
 
 @app.command()

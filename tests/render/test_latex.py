@@ -1,11 +1,13 @@
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from silva_audit.render.tex_text import escape
 from silva_audit.report.document import Citation
+from tests.cli import running
 from tests.render import sample_reports as sample
 
 pytestmark = pytest.mark.skipif(
@@ -54,29 +56,51 @@ def test_hostile_text_compiles_and_stays_text(tmp_path):
         assert part.replace(" ", "") in text
 
 
-def test_a_looped_models_pictures_compile(tmp_path):
-    report = sample.looped(metric=sample.HOSTILE)
-    bare = {"curves": [], "eigenvalues": [], "damped_radius": []}
-    report.points[0] = report.points[0].model_copy(update=bare)
-    report.save(tmp_path / "audit.tex")
-    typeset(tmp_path, r"\input{audit}")
-    text = run(tmp_path, "pdftotext", "paper.pdf", "-")
-    assert "Residual by token and step" in text and "Paths of the state" in text
+def test_a_paper_with_two_appendices_and_a_comparison(tmp_path, monkeypatch):
+    running.enter(tmp_path, monkeypatch)
+    # Two checkpoints of one name, whose authors give one key to two works.
+    for seed, steps, title in (("a", 100, "Apples"), ("b", 2, "Pears")):
+        running.save(f"runs/{seed}/model.pt", max_iter=steps)
+        Path("own.bib").write_text(f"@misc{{mine, author={{A}}, title={{{title}}}, year=1}}")
+        flags = ("--out", seed, "--format", "json,tex", "--bibtex", "own.bib", "--quick")
+        titled = ("--title", "The 100% run") if seed == "a" else ()
+        told = running.run(f"runs/{seed}/model.pt", *flags, *titled).out
+    assert running.run("compare", f"{sample.HOSTILE}=a", "short=b", "short=a").code == 0
+    (label,) = re.findall(r"\\ref\{(.*?)\}", told)
+    body = rf"See Appendix~\ref{{{label}}}.\input{{reports/compare}}\clearpage\appendix"
+    body += r"\input{a/model}\clearpage\input{b/model}\clearpage"
+    body += r"\bibliographystyle{plain}\bibliography{a/model,b/model}"
+    typeset(tmp_path, body, r"\usepackage[T1]{fontenc}\usepackage{lmodern}")
+    assert not re.search("Warning|Repeated|error", run(tmp_path, "bibtex", "paper"))
+    run(tmp_path, *PDFLATEX)
+    assert not re.search("undefined|multiply|Overfull", run(tmp_path, *PDFLATEX))
+
+    pages = run(tmp_path, "pdftotext", "-raw", "paper.pdf", "-").split("\f")
+    table, first, second, works, _ = (re.sub(r"\s", "", page) for page in pages)
+    assert "SeeAppendixB." in table and sample.HOSTILE.replace(" ", "") in table
+    assert "1pass1fail" in table and "50±71" in table
+    assert "The100%run" in first and "Verdict:pass" in first and "runs/a/model.pt" in first
+    assert "Verdict:fail" in second and "(Table3,Figure2)" in second
+    assert [works.count(title) for title in ("DeepEquilibriumModels", "Apples", "Pears")] == [1] * 3
 
 
-def test_extreme_numbers_compile(tmp_path):
+def test_looped_models_and_extreme_numbers_compile_in_two_columns(tmp_path):
+    sample.looped(metric=sample.HOSTILE).save(tmp_path / "looped.tex")
     wild = sample.point(
         samples=2,
         alpha=1e-4,
         residual=[0.0, 1e300],
         damped_radius=[1e30, 0.0],
+        damped_radius_error=[0, 1e6],
         curves=[{"sample": 0, "residual": [1e-300, 0.0, None, 1e300]}],
-        eigenvalues=[{"sample": 0, "real": [1e20, 0], "imag": [0, 1e-20]}],
     )
-    slow = sample.point("b", samples=1, alpha=1e-4, steps=1, radius=1, damped_radius_error=[1e6])
-    sample.report("fail", [wild, slow], []).save(tmp_path / "audit.tex")
-    typeset(tmp_path, r"\input{audit}")
-    assert "1e300" in run(tmp_path, "pdftotext", "paper.pdf", "-")
+    spectrum = [{"sample": 0, "real": [1e20, 0], "imag": [0, 1e-20]}]
+    alone = sample.point(samples=1, alpha=1e-4, steps=1, radius=1, eigenvalues=spectrum)
+    for name, points in {"wild": [wild], "alone": [alone], "none": []}.items():
+        sample.report("fail", points, []).save(tmp_path / f"{name}.tex")
+    typeset(tmp_path, r"\twocolumn\input{looped}\input{wild}\input{alone}\input{none}")
+    text = run(tmp_path, "pdftotext", "paper.pdf", "-")
+    assert "1e300" in text and "Eigenvalues of J" in text and "Residual along the solve" in text
 
 
 def test_every_character_compiles_without_further_packages(tmp_path):
