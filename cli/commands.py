@@ -13,7 +13,7 @@ from .compare import EPILOG as COMPARE_EPILOG
 from .compare import compare
 from .options import Options, Out, RenderFormats, split, with_options
 from .output import guarded, say, show_markdown, show_paths, show_report, show_sweep
-from .paper import Label, Title, heading_for, show_appendix_steps
+from .paper import Label, Title, heading_for, show_appendix_steps, show_steps_for_several
 from .repair import EPILOG as REPAIR_EPILOG
 from .repair import repair
 from .supervisor import abort
@@ -159,6 +159,7 @@ def sweep(
                 executor = Processes(jobs or _default_jobs(job.settings.device), threads)
             run.run(job, executor, progress, fresh)
         show_sweep(run)
+        show_steps_for_several(options.format_names)
     raise typer.Exit(run.exit_code)
 
 

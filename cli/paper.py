@@ -57,6 +57,18 @@ def show_appendix_steps(report: "Report", paths: Sequence[Path]) -> None:
         show_steps("To put the appendix in a paper:", steps)
 
 
+def show_steps_for_several(formats: Sequence[str]) -> None:
+    """Print how to put any of several appendices into a paper, if `formats` made some."""
+    if "tex" in formats:
+        steps = [
+            r"Add \usepackage{booktabs,pgfplots}, \input its .tex file, and list its .bib file in "
+            r"\bibliography{...}.",
+            "For a title and a label: silva-audit render REPORT.json --format tex "
+            "--title TEXT --label NAME",
+        ]
+        show_steps("To put an appendix in a paper:", steps)
+
+
 def show_steps(purpose: str, steps: Sequence[str]) -> None:
     """Print some steps, indented under their purpose."""
     from silva_audit.render import log_safe
