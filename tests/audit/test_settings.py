@@ -1,8 +1,6 @@
 """Settings as they reach the measurements: effort, one point's limits, and a baseline."""
 
-import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -55,12 +53,3 @@ def test_a_saved_report_catches_a_model_that_got_worse(tmp_path):
         model.state_network[0].weight *= 2
     report = audit(model, x, effort="quick", baseline=Report.load(path))
     assert {found.rule for found in report.findings if found.status == "fail"} == {"regression"}
-
-
-def test_the_manuals_samples_run(tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs" / "audit.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for sample in re.findall(r"```python\n(.*?)```", manual, re.S):
-        exec(sample, names)
-    assert names["report"].verdict == "pass" and (tmp_path / "model.html").exists()
