@@ -5,7 +5,7 @@ use_directory_urls: false
 theme:
   name: readthedocs
   highlightjs: false
-  navigation_depth: 2
+  navigation_depth: 3
 extra_css: [site.css]
 exclude_docs: tools/
 
@@ -40,7 +40,8 @@ plugins:
               # Several docstrings describe two arguments in one entry.
               warn_unknown_params: false
               warn_missing_types: false
-            filters: ["!^_"]
+            # These methods are how our own classes work together, and no part of the API.
+            filters: ["!^_", "!^(note_defaults|prepare|pools|field|wire)$"]
 
 nav:
   - index.md

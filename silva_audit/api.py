@@ -39,19 +39,38 @@ def audit(
     plugins: Sequence[Plugin] = (),
     **changes: Any,
 ) -> Report:
-    """Return a report on every equilibrium that `model` solves on `inputs`. It is left as it was.
+    """Return a report on every equilibrium that `model` solves on `inputs`.
 
-    `inputs` is a tensor, a tuple of arguments, a dict of keywords or a DataLoader; without any,
-    they are synthesised. `settings` defaults to the nearest `pyproject.toml`'s, and keywords such
-    as `max_residual=1e-4` change them. `bundled` names the data set of `load_tabular_dataset` that
-    the inputs came from, so that the report gives its source and licence, and cites it.
-    `baseline` is an earlier report to compare with. `plugins` are further rules, measurements,
-    adapters and formats, for this audit alone.
+    The numbers are taken in eval mode, at the state that the model's own solver returned. The
+    safety checks, the residual and the gradient are also taken in train mode. TF32, autocast,
+    `torch.compile`, fused attention and reentrant checkpointing are off meanwhile. To audit half
+    precision without autocast, convert the model.
 
-    `labels` are the right answers of all samples, in order, or the key that holds them in each
-    batch. By default they are the data's own label key or last item. `metric` is "accuracy",
-    "cross-entropy", "mse", "psnr", a function `metric(output, labels)` or a `Metric`. By default
-    the labels' kind chooses it.
+    The model's parameters, buffers, gradients, modes and hooks are put back afterwards, also after
+    an error, and so are the random generators. Audits in several threads take turns. Do not train
+    the model in one thread while another audits it.
+
+    Args:
+        model: A module, or a function that runs one or more solves.
+        inputs: One batch, as a tensor, an array, a DataFrame, a tuple of arguments, a dict of
+            keywords or a graph object. Or many, as a DataLoader, a list or a generator. The model
+            gets copies, on its device and in its dtype. A tensor of over 2,048 rows is split into
+            batches only where that changes no solve. Without inputs, random ones are made up.
+        settings: Replaces the settings of the nearest `pyproject.toml`.
+        labels: The right answers of all samples in order, or the key that holds them in each
+            batch. By default they are the data's own label key or last item.
+        metric: "accuracy", "cross-entropy", "mse", "psnr", a function `metric(output, labels)` or
+            a `Metric`. By default the kind of labels chooses it.
+        name: The model's name in the report.
+        bundled: The set of `load_tabular_dataset` that the inputs came from, so that the report
+            gives its source and licence. Describe other data with the setting `dataset`.
+        baseline: An earlier report, or the path of its JSON, for the rule `regression`.
+        plugins: Further rules, measurements, adapters and formats, for this audit alone.
+        **changes: Any settings to change, such as `max_residual=1e-4` or `strict=True`.
+
+    Raises:
+        AuditError: If the arguments are unusable, the model raises or the timeout passes. An
+            exception from a solve that was diverging gives a failed audit instead.
     """
     if not callable(model):
         raise AuditError(f"the model must be a module or a function, not {type(model).__name__}")
@@ -81,8 +100,13 @@ def audit_fixed_point(
 ) -> Report:
     """Return a report on the solve of z = f(z) from z0 with `config`.
 
-    The state is a tensor, real or complex, or a tuple or list of them. Its leading `batch_dims`
-    axes index samples: by default one, or none for a vector. The rest is as for `audit`.
+    The arguments that are not listed here are those of `audit`.
+
+    Args:
+        f: The undamped transition, from a state to a state.
+        z0: The first state: a tensor, real or complex, or a tuple or list of them.
+        config: The solver and its settings, `SolverConfig()` by default.
+        batch_dims: How many leading axes index samples: by default one, or none for a vector.
     """
     if not callable(f):
         raise AuditError(f"f must be a function or a module, not {type(f).__name__}")
