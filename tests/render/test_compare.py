@@ -10,6 +10,7 @@ import pytest
 from silva_audit import AuditError
 from silva_audit.batch.compare import compare
 from silva_audit.batch.compare.layout import _with_deviation
+from silva_audit.batch.compare.plots import plots
 from silva_audit.render.report import Report
 from silva_audit.report.quality import Quality
 from tests.cli.running import enter, run, spawn
@@ -169,6 +170,22 @@ def test_two_audits_of_one_checkpoint_are_called_dependent():
     for name in "ab":
         shutil.copy(RELEASED / "knn.json", f"{name}.json")
     assert "2 runs share a checkpoint" in str(compare({"a": Path()}))
+    assert "more than one group: a, b" in str(compare({"a": "a.json", "b": "b.json"}))
+    assert compare({"a": [audit()] * 2}).table.runs.tolist() == [1]
+
+
+def test_a_long_table_is_split_and_every_lane_has_a_name_of_its_own():
+    points = [sample.point(f"encoder.stages.blocks.{k}", samples=2) for k in range(20)]
+    comparison = compare({"a method with a very long name": audit(points=points)})
+    comparison.save("a.tex")
+    text = Path("a.tex").read_text()
+    assert (text.count(r"\begin{table*}"), text.count(r"\label"), text.count("1 pass")) == (
+        2,
+        1,
+        20,
+    )
+    charts = plots(comparison._rows).over_samples
+    assert len({name[:24] for chart in charts for name in chart.y_ticks.values()}) == 20
 
 
 @pytest.mark.parametrize(

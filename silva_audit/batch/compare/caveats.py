@@ -166,9 +166,15 @@ def _about_the_runs(groups: Groups) -> Iterator[str]:
     if who := _runs_with(groups, lambda run: any(p.is_fixed_depth for p in run.points.values())):
         yield f"A fixed depth was expected in {who}, where a pass claims no equilibrium."
     for group, runs in groups.items():
-        models = Counter(filter(None, (run.provenance.model.sha256 for run in runs)))
+        models = Counter(filter(None, (r.provenance.model.sha256 or r.identity for r in runs)))
         if repeats := sum(n for n in models.values() if n > 1):
             yield f"In {group}, {repeats:,} runs share a checkpoint, and so are not independent."
+    holders: dict[str | None, list[str]] = {}
+    for group, runs in groups.items():
+        for identity in {run.identity for run in runs} - {None}:
+            holders.setdefault(identity, []).append(group)
+    if shared := sorted({group for names in holders.values() if names[1:] for group in names}):
+        yield f"Some reports count in more than one group: {listed(shared)}."
 
 
 def _about_the_points(groups: Groups, rows: Sequence[Row]) -> Iterator[str]:
@@ -177,11 +183,13 @@ def _about_the_points(groups: Groups, rows: Sequence[Row]) -> Iterator[str]:
     if difference := _difference(groups, lambda run: listed(sorted(run.points), _LISTED)):
         yield f"The runs have different points: {difference}."
     # Solvers may well differ between groups, but hardly between the seeds of one.
+    told: set[str] = set()
     for row in rows:
-        if row.point == NO_POINT:
+        if row.point == NO_POINT or row.group in told:
             continue
         solvers = dict.fromkeys(_solver(run, row.point) for run in row.runs)
         if len(solvers) > 1:
+            told.add(row.group)
             yield f"The runs of {row.group} mix solvers at {row.point}: {listed(solvers, _LISTED)}."
 
 

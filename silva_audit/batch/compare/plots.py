@@ -1,16 +1,18 @@
 """The groups' distributions side by side: a lane for each row of the table."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ...render.chart import BLUE, GREEN, GREY, LIMIT, ORANGE, PURPLE, Chart, Series, Style
-from ...report.wording import count, number
+from ...report.wording import clean, count, number
 from .runs import PointFigures
 from .table import NO_POINT, Row
 
 _LANES = 8  # What one plot holds with legible labels.
+_LABEL_CHARACTERS = 22  # What an axis shows of a label.
 _MOST_SETS = 6  # Bounds the time that a page takes to draw.
 _SCATTER, _MEAN_OFFSET = 0.12, 0.28  # In lanes.
 _VERDICT_STYLES = {
@@ -19,9 +21,9 @@ _VERDICT_STYLES = {
     "inconclusive": Style(PURPLE, None, "diamond"),
 }
 _OVER_RUNS = {
-    "converged": ("Share converged", "share of samples within the residual limit"),
+    "converged": ("Share converged", "share of samples"),
     "radius": ("Damped radius", "median damped radius"),
-    "steps": ("Steps needed", "median steps to the residual limit"),
+    "steps": ("Steps needed", "median steps"),
 }
 _OVER_SAMPLES = {
     "residual": ("Residual of every sample", "relative residual"),
@@ -43,9 +45,9 @@ def plots(rows: Sequence[Row]) -> Plots:
     """Return the charts. Rows of one point lie next to each other."""
     solved = [row for row in rows if row.point != NO_POINT]
     order = {point: k for k, point in enumerate(dict.fromkeys(row.point for row in solved))}
-    names_points = len(solved) > len({row.group for row in solved})
+    points_in = Counter(row.group for row in solved)
     lanes = [
-        (f"{row.group}, {row.point}" if names_points else row.group, row)
+        (_lane_name(row) if points_in[row.group] > 1 else row.group, row)
         for row in sorted(solved, key=lambda row: order[row.point])
     ]
     over_runs: list[Chart | None] = list(_metric_charts(rows))
@@ -59,6 +61,14 @@ def plots(rows: Sequence[Row]) -> Plots:
     return Plots(list(filter(None, over_runs)), list(filter(None, over_samples)), omission)
 
 
+def _lane_name(row: Row) -> str:
+    """Return the group and the end of the point's name, which is what tells points apart."""
+    point = row.point or "no point"
+    group = clean(row.group, max(_LABEL_CHARACTERS - len(point), _LABEL_CHARACTERS // 2))
+    room = _LABEL_CHARACTERS - len(group)
+    return f"{group}, {point[-room:]}"
+
+
 def _sets(lanes: Lanes) -> list[Lanes]:
     return [lanes[k : k + _LANES] for k in range(0, len(lanes), _LANES)][:_MOST_SETS]
 
@@ -69,7 +79,7 @@ def _metric_charts(rows: Sequence[Row]) -> Iterator[Chart | None]:
         lanes: dict[tuple[object, ...], tuple[str, Row]] = {}
         for row in (row for row in rows if row.metrics == [metric]):
             is_named = any(name == row.group for name, _ in lanes.values())
-            name = f"{row.group}, {row.point or 'no point'}" if is_named else row.group
+            name = _lane_name(row) if is_named else row.group
             lanes.setdefault((row.group, *map(id, row.runs)), (name, row))
         for part in _sets(list(lanes.values())):
             yield _over_runs(part, "metric", f"Metric: {part[0][1].metric_name}", metric)

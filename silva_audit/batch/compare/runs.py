@@ -56,6 +56,13 @@ class Run:
         """The metric's name and direction, as in "mse, lower is better"."""
         return f"{self.quality.metric}, {self.quality.better} is better" if self.quality else None
 
+    @property
+    def identity(self) -> str | None:
+        """What copies of this report share, and no other audit; `None` if it has no time."""
+        origin = self.provenance
+        figures = [point.figures for point in self.points.values()]
+        return repr((origin, self.quality, figures)) if origin.created else None
+
     def figure(self, name: str, point: str) -> Number:
         """Return a figure at a point, or `None` if it was not measured or is not finite."""
         if name == "metric":

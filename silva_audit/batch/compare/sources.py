@@ -14,6 +14,7 @@ from ...report.document import ReportData
 from ...report.wording import listed
 from ..destination import SWEEP_TABLE, stem_of
 
+_REPEATED = "named more than once, and counted once"
 _SCHEMA_FIELD = re.compile(rb'"schema"\s*:\s*\d')
 _OUTDATED = re.compile(r"\.previous(-\d+)?$")
 # The digest tells apart the reports of two models that have one name.
@@ -43,16 +44,21 @@ class Finder:
     left_out: dict[str, list[Path]] = field(default_factory=dict)
     unaudited: set[str] = field(default_factory=set)
     _seen: set[str] = field(default_factory=set)
+    _given: list[ReportData] = field(default_factory=list)
 
     def reports(self, sources: Iterable[Source]) -> Iterator[tuple[Path | None, ReportData]]:
         """Yield each report once, with its file. Raises `AuditError` if one cannot be read."""
         for source in sources:
             if isinstance(source, ReportData):
-                yield None, source
+                if all(source is not earlier for earlier in self._given):
+                    self._given.append(source)
+                    yield None, source
+                else:
+                    self._leave_out(Path(source.provenance.model.name), _REPEATED)
                 continue
             for path in self._files(source):
                 if (real := os.path.realpath(path)) in self._seen:
-                    self._leave_out(path, "named more than once, and counted once")
+                    self._leave_out(path, _REPEATED)
                     continue
                 self._seen.add(real)
                 yield path, ReportData.load(path)
