@@ -2,6 +2,11 @@
 
 No solver alone would do. A LayerNorm scales up whatever reaches it, so at PyTorch's initialisation
 the branches are as strong as the stimulus, and many transitions have no stable fixed point.
+
+So a LayerNorm that the point builds starts with a gain of 0.2, the encoder before it with 4 times
+the usual weights, and the branches with a quarter of them. The image preset's first linear branch
+starts so that it cancels the channel mean, which new attention adds. Modules that the user passes
+in are left as they are.
 """
 
 from collections.abc import Iterable

@@ -17,7 +17,12 @@ FAST_SLOW_ALPHAS = (0.5, 0.2)
 
 
 class SolverOptions(TypedDict, total=False):
-    """Keywords that every preset takes. `solver_configs` replaces all the others."""
+    """Keywords that every preset takes. `solver_configs` replaces all the others.
+
+    Without `max_iter` or `solver_configs`, each point runs to convergence at alpha 0.5, from
+    weights that make it contractive. With `max_iter`, each gets `SolverConfig(max_iter=max_iter)`
+    and PyTorch's initialisation, and the alphas are (0.5, 0.2) by default.
+    """
 
     solver: str | type[Update]
     backward_mode: str

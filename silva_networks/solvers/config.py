@@ -22,10 +22,40 @@ _POSITIVE_FIELDS = ("tol", "relative_eps", "backward_tol", "backward_relative_ep
 
 @dataclass(frozen=True)
 class SolverConfig:
-    """How z = f(z) is solved and differentiated; `docs/solvers.md` explains each field.
+    """How z = f(z) is solved and differentiated.
 
     `solver` is "picard", "anderson", "broyden" or a subclass of `Update`. A value that a field
     cannot take raises a ValueError that names the field.
+
+    Attributes:
+        max_iter: The most steps that a solve may take.
+        tol: The residual at which a sample has converged, in the sense of `stop_mode`.
+        stop_mode: With "relative", every sample must have `|f(z) - z| <= tol * |f(z)|`. With
+            "absolute", it must have `|f(z) - z| <= tol`, and a relative residual within
+            `max(tol, 1e-4)`.
+        alpha: The damping, above 0 and at most 1.
+        history: How many steps Anderson and Broyden remember. They keep about twice as many
+            copies of the state.
+        ridge: The regularisation of Anderson's least squares, relative to its Gram matrix.
+        beta: The share of new steps in Anderson's mix.
+        relative_eps: A shrinking state is measured against z0 if `|f(0)|` is below this share of
+            `|z0|`.
+        anderson_batch_dims: The default of `batch_dims`, for every solver.
+        track_residuals: Whether the result keeps the residual of each step.
+        indexing: The iterations whose states the result keeps.
+        return_best: Whether each sample's best iterate is returned when the budget ends.
+        reengage: Whether a layer ends an unfinished Anderson solve with one plain step.
+        backward_mode: "unrolled", "implicit", "neumann", "shine", "phantom" or "jfb". "unrolled"
+            gives the implicit gradient for Anderson, for Broyden, and for a Picard solve that
+            converged before its residual fell 10,000 times, as from a warm start.
+        backward_solver: What solves for the implicit gradient: "gmres", or a forward solver.
+        backward_max_iter: That solve's budget. At its default, it grows to twice `max_iter`.
+        backward_tol: That solve's tolerance, in the sense of `backward_stop_mode`. It is never
+            looser than the same relative tolerance, so the scale of the loss does not matter and
+            `backward_relative_eps` is not needed. A relative residual above 1e-3 warns.
+        phantom_steps: How many more steps, damped by `phantom_tau`, carry the phantom gradient.
+        neumann_terms: How many terms of the Neumann series are summed.
+        shine_refine_steps: How many steps refine the gradient from Broyden's inverse estimate.
     """
 
     solver: str | type[Update] = "picard"

@@ -168,5 +168,8 @@ def _with_solver(solver: str) -> Callable[..., SolverResult]:
 
 
 picard = _with_solver("picard")
+"""`fixed_point` with the step `z + alpha r`, where `r = f(z) - z`."""
 anderson = _with_solver("anderson")
+"""`fixed_point` with Anderson's method, which mixes the last `history` steps."""
 broyden = _with_solver("broyden")
+"""`fixed_point` with the step `z + H r`, where secant updates improve H from `alpha I`."""
