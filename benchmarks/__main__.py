@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 NAMES = (
+    "layers",
     "spectra",
     "solves",
     "implicit",

@@ -1,214 +1,173 @@
-"""Each library's quickest right solve, or training step, over its solvers and settings.
+"""Each library's quickest right solve, or training step, over the same list of settings.
 
-`python -m benchmarks.contest` answers pickled requests with whichever `silva_networks` is first on
-its path, so the same code times ours and 1.2.2.
+The search runs in the library's own worker, so the same code serves ours and 1.2.2. It enters the
+winner for the race, which gives the time that counts.
 """
 
 import math
-import os
-import pickle
-import subprocess
-import sys
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .timing import best_time
+from .settings import BACKWARD_SOLVERS, SETTINGS, Setting, build_solver
+from .timing import cpu_time, heading, row, summary
+from .workers import PEERS, ROOT, enter, race, worker
 from .workloads import Transition
 
-ROOT = Path(__file__).resolve().parents[1]
 RESIDUAL, GRADIENT_ERROR = 1e-5, 1e-3
 _TOLERANCES = (1e-5, 7e-6, 5e-6, 3e-6, 1e-6)
-_BUDGET = 1500
+_BACKWARD_TOLERANCES = (1e-2, 1e-3, 1e-4, 1e-5)
+# A setting stays in the running within this factor of the best, plus the cost of a first call.
+_CLOSE, _FIRST_CALL_SECONDS = 1.3, 0.02
+
+
+class Job(Protocol):
+    """What is solved. `module` holds its parameters."""
+
+    module: nn.Module
+
+    def solver(self, setting: Setting, library: str) -> Callable[[], Tensor]:
+        """The call that is timed, which returns the solved state."""
+
+    def trial(self, setting: Setting, library: str, on_call: Callable[[], None]) -> Tensor:
+        """The solved state. `on_call` is called once for each call of f."""
+
+    def residuals(self, z: Tensor) -> Tensor:
+        """Each sample's relative residual."""
+
+
+class Closure:
+    """A transition that the solver can only call, on the whole batch."""
+
+    def __init__(self, f: Transition) -> None:
+        self.module, self.residuals = f, f.residuals
+
+    def solver(self, setting: Setting, library: str) -> Callable[[], Tensor]:
+        solve = build_solver(setting, library)
+        return lambda: solve(self.module, torch.zeros_like(self.module.x))
+
+    def trial(self, setting: Setting, library: str, on_call: Callable[[], None]) -> Tensor:
+        with self.module.register_forward_hook(lambda *_: on_call()):
+            return self.solver(setting, library)()
 
 
 class Entry(NamedTuple):
-    seconds: float = math.inf
-    name: str = "none"
-    calls: int = 0
+    setting: Setting
+    calls: int
 
 
-def _fastest(
-    f: Transition,
-    settings: Iterable[tuple[str, list[Callable[[int], Any]]]],
-    right: Callable[[Any], bool],
-) -> Entry:
-    """Each setting runs at the loosest of its tolerances that is right. Picard comes first, and
-    no other solver is given more calls of f than it took."""
-    best, budget, calls = Entry(), _BUDGET, []
-    for name, ladder in settings:
-        for run in ladder:
-            calls.clear()
-            with f.register_forward_hook(lambda *_: calls.append(None)):
-                try:
-                    answer = run(budget)
-                except RuntimeError:  # A peer's Anderson can meet a singular matrix.
-                    break
-            if right(answer):
-                best = min(best, Entry(best_time(partial(run, budget), 0.15), name, len(calls)))
-                budget = min(budget, len(calls) + 5) if "picard" in name else budget
-            if right(answer) or len(calls) >= budget - 1:
+class _Trial:
+    """Counts the calls of f in one run, and ends the run once it is too slow to win."""
+
+    def __init__(self, best_seconds: float) -> None:
+        self._start, self._limit = time.process_time(), _CLOSE * best_seconds + _FIRST_CALL_SECONDS
+        self.calls, self.seconds = 0, 0.0
+
+    def __call__(self) -> None:
+        self.calls, self.seconds = self.calls + 1, time.process_time() - self._start
+        if self.seconds > self._limit:
+            raise TimeoutError
+
+
+def _right_settings(library: str, job: Job) -> Iterator[Entry]:
+    """Each setting that is right and might be the fastest, at the loosest tolerance that is."""
+    best_seconds = math.inf
+    for untuned in SETTINGS[library]:
+        for tol in _TOLERANCES:
+            setting, trial = replace(untuned, tol=tol), _Trial(best_seconds)
+            try:
+                z = job.trial(setting, library, trial)
+            except (TimeoutError, RuntimeError):  # A peer's Anderson can meet a singular matrix.
                 break
+            if job.residuals(z).max() <= RESIDUAL:
+                best_seconds = min(best_seconds, trial.seconds)
+                yield Entry(setting, trial.calls)
+                break
+            if trial.calls >= setting.budget - 1:
+                break
+
+
+def _enter_fastest(works: dict[Entry, Callable[[], Any]]) -> Entry | None:
+    """Time every entry, and once more those that come close to the best."""
+    if not works:
+        return None
+    seconds = {entry: cpu_time(work, 0.01) for entry, work in works.items()}
+    close = [entry for entry in works if seconds[entry] < _CLOSE * min(seconds.values())]
+    if len(close) > 1:
+        seconds |= {entry: min(seconds[entry], cpu_time(works[entry], 0.01)) for entry in close}
+    best = min(seconds, key=seconds.__getitem__)
+    enter(works[best])
     return best
-
-
-def _silva_configs(**common: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    common |= {"stop_mode": "relative", "anderson_batch_dims": 1}
-    yield "picard", common
-    for history, ridge in ((5, 1e-4), (5, 1e-10), (10, 1e-10)):
-        yield (
-            f"anderson({history}, {ridge:g})",
-            common | {"solver": "anderson", "history": history, "ridge": ridge},
-        )
-    for history, dims in ((5, 1), (20, 0)):
-        yield (
-            f"broyden({history})",
-            common | {"solver": "broyden", "history": history, "anderson_batch_dims": dims},
-        )
-
-
-def _silva_solve(f: Transition, options: dict[str, Any], budget: int) -> Tensor:
-    import silva_networks as silva
-
-    try:
-        return silva.silva_deq(
-            f, torch.zeros_like(f.x), config=silva.SolverConfig(max_iter=budget, **options)
-        )
-    except ValueError as error:  # 1.2.2's Broyden takes a batch only as one problem.
-        raise RuntimeError from error
-
-
-_TORCHDEQ = {
-    "picard": ("fixed_point_iter", {}),
-    "anderson(1e-4)": ("anderson", {}),
-    "anderson(1e-10)": ("anderson", {"lam": 1e-10}),
-    "broyden": ("broyden", {"LBFGS_thres": 20}),
-}
-
-
-def _torchdeq_solve(f: Transition, name: str, tol: float, budget: int, **backward: Any) -> Tensor:
-    import torchdeq
-
-    solver, options = _TORCHDEQ[name]
-    core = torchdeq.get_deq(
-        f_solver=solver, f_max_iter=budget, f_tol=tol, f_stop_mode="rel", **backward
-    )
-    return core.train(bool(backward))(f, torch.zeros_like(f.x), solver_kwargs=options)[0][-1]
-
-
-def _solves(library: str, f: Transition) -> Iterator[tuple[str, Callable[..., Tensor]]]:
-    """Each forward setting, as a function of the tolerance, the budget and backward options."""
-    if library == "torchdeq":
-        for name in _TORCHDEQ:
-            yield name, partial(_torchdeq_solve, f, name)
-    for name, options in _silva_configs() if library == "silva" else ():
-        yield (
-            name,
-            lambda tol, budget, own=options, **backward: _silva_solve(
-                f, own | backward | {"tol": tol}, budget
-            ),
-        )
 
 
 @torch.no_grad()
-def fastest_solve(library: str, f: Transition) -> Entry:
-    settings = [
-        (name, [partial(run, tol) for tol in _TOLERANCES]) for name, run in _solves(library, f)
-    ]
-    return _fastest(f, settings, lambda z: bool(f.residuals(z).max() <= RESIDUAL))
+def fastest_solve(library: str, job: Job) -> Entry | None:
+    entries = _right_settings(library, job)
+    return _enter_fastest({e: torch.no_grad()(job.solver(e.setting, library)) for e in entries})
 
 
-def gradient(f: Transition, solve: Callable[[], Tensor]) -> Tensor:
-    f.zero_grad()
-    (solve() - f.x.roll(1, -1)).square().sum().backward()
-    return torch.cat([parameter.grad.flatten() for parameter in f.parameters()])
+def gradient(module: nn.Module, solve: Callable[[], Tensor], target: Tensor) -> Tensor:
+    module.zero_grad()
+    (solve() - target).square().sum().backward()
+    return torch.cat([parameter.grad.flatten() for parameter in module.parameters()])
 
 
-def fastest_step(library: str, f: Transition, exact: Tensor) -> Entry:
+def fastest_step(library: str, job: Job, target: Tensor, exact: Tensor) -> Entry | None:
     """The best forward solver, with each backward solver at the loosest tolerance that is right."""
-    forward = fastest_solve(library, f)
-    solve = dict(_solves(library, f))[forward.name]
-    f.requires_grad_()
+    if (forward := fastest_solve(library, job)) is None:
+        return None
+    job.module.requires_grad_()
+    works: dict[Entry, Callable[[], Any]] = {}
+    for solver in BACKWARD_SOLVERS[library]:
+        for tol in _BACKWARD_TOLERANCES:
+            setting = replace(forward.setting, backward=solver, backward_tol=tol)
+            step = partial(gradient, job.module, job.solver(setting, library), target)
+            try:
+                error = (step() - exact).norm()
+            except RuntimeError:  # As above.
+                break
+            if error <= GRADIENT_ERROR * exact.norm():
+                works[forward._replace(setting=setting)] = step
+                break
+    return _enter_fastest(works)
 
-    def step(solver: str, tol: float, _: int) -> Tensor:
-        backward = {
-            "ift": True,
-            "b_solver": solver,
-            "b_tol": tol,
-            "b_stop_mode": "rel",
-            "b_max_iter": 600,
+
+def print_contest(
+    title: str,
+    columns: Sequence[str],
+    search: str,
+    cases: Iterable[tuple[Any, tuple[Any, ...]]],
+    peers: Sequence[str] = ("1.2.2", "TorchDEQ"),
+) -> None:
+    """Print our best entry and the best peer's, for each case and its arguments to `search`."""
+    sides = ("Ours", "ms", "Forward calls", "Best peer", "ms", "Forward calls", "Ratio")
+    heading(title, *columns, *sides, threads=1)
+    ratios: dict[bool, list[float]] = {True: [], False: []}
+    with ExitStack() as stack:
+        workers = {
+            library: stack.enter_context(worker(PEERS if library == "1.2.2" else ROOT))
+            for library in ("ours", *peers)
         }
-        if library == "silva":
-            backward = {"backward_mode": "implicit", "backward_solver": solver, "backward_tol": tol}
-            backward |= {"backward_stop_mode": "relative", "backward_max_iter": 600}
-        return gradient(f, lambda: solve(RESIDUAL, _BUDGET, **backward))
-
-    solvers = (
-        ("gmres", "picard", "anderson") if library == "silva" else ("fixed_point_iter", "anderson")
-    )
-    ladders = [
-        (f"{forward.name}, {s}", [partial(step, s, t) for t in (1e-2, 1e-3, 1e-4, 1e-5)])
-        for s in solvers
-    ]
-    best = Entry()
-    for ladder in ladders:
-        best = min(
-            best,
-            _fastest(
-                f, [ladder], lambda g: bool((g - exact).norm() <= GRADIENT_ERROR * exact.norm())
-            ),
-        )
-    return best
-
-
-@contextmanager
-def contestants() -> Iterator[dict[str, Callable[..., Entry]]]:
-    """A process for each library. Each takes the name of a function here, and its arguments."""
-    if not (ROOT / ".peers" / "silva_networks").is_dir():
-        raise SystemExit("silva-networks 1.2.2 is missing: run `make .peers/silva_networks`")
-    workers = []
-
-    def start(library: str, *path: Path) -> Callable[..., Entry]:
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))}
-        command = [sys.executable, "-P", "-m", "benchmarks.contest"]
-        workers.append(
-            worker := subprocess.Popen(
-                command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE
-            )
-        )
-
-        def ask(function: str, *arguments: Any) -> Entry:
-            pickle.dump((function, library, *arguments), worker.stdin)
-            worker.stdin.flush()
-            return Entry(*pickle.load(worker.stdout))
-
-        return ask
-
-    try:
-        yield {
-            "ours": start("silva", ROOT),
-            "1.2.2": start("silva", ROOT / ".peers", ROOT),
-            "TorchDEQ": start("torchdeq", ROOT),
-        }
-    finally:
-        for worker in workers:
-            worker.kill()
-
-
-def _serve() -> None:
-    warnings.simplefilter("ignore")
-    answers, sys.stdout = sys.stdout.buffer, None  # TorchDEQ prints its settings.
-    while True:
-        function, *arguments = pickle.load(sys.stdin.buffer)
-        pickle.dump(tuple(globals()[function](*arguments)), answers)
-        answers.flush()
-
-
-if __name__ == "__main__":
-    _serve()
+        for case, arguments in cases:
+            entries = {
+                library: entry
+                for library, ask in workers.items()
+                if (entry := ask(f"benchmarks.contest:{search}", library, *arguments))
+            }
+            if "ours" not in entries or len(entries) == 1:
+                raise SystemExit(f"{' '.join(case.cells)}: right answers only from {[*entries]}")
+            seconds = dict(zip(entries, race([workers[name] for name in entries]), strict=True))
+            peer = min(peers, key=lambda library: seconds.get(library, math.inf))
+            cells = []
+            for library, prefix in (("ours", ""), (peer, f"{peer} ")):
+                setting, calls = entries[library]
+                cells += [f"{prefix}{setting}", f"{1e3 * seconds[library]:.2f}", calls]
+            ratios[case.tuned].append(seconds[peer] / seconds["ours"])
+            row(*case.cells, *cells, f"{ratios[case.tuned][-1]:.2f}x")
+    summary(ratios)

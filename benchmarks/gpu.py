@@ -3,8 +3,6 @@
 python -m benchmarks.gpu
 """
 
-import copy
-
 import torch
 
 from silva_audit import Settings, audit
@@ -12,10 +10,11 @@ from tests.zoo.auditing import tripped
 from tests.zoo.faulty import faulty
 from tests.zoo.healthy import healthy
 
-from .contest import fastest_solve
-from .prepare import prepared
+from .contest import Closure, fastest_solve
+from .prepare import prepared, true_radii
 from .spectra import compare
-from .timing import heading, row, summary
+from .timing import TURNS, heading, row, summary
+from .workers import time_entered
 from .workloads import CASES
 
 
@@ -43,6 +42,12 @@ def agreement() -> None:
     print(f"Largest difference in a healthy model's radius: {gap:.1e}")
 
 
+def _solve_seconds(library: str, job: Closure) -> float:
+    if fastest_solve(library, job) is None:
+        raise SystemExit(f"{library}: no setting gives the right answer")
+    return min(time_entered() for _ in range(TURNS))
+
+
 def speed() -> None:
     torch.backends.cudnn.conv.fp32_precision = "ieee"
     columns = ("Radii, ms", "Lead over ARPACK or dense", "Solve, ms", "Lead over TorchDEQ")
@@ -51,9 +56,9 @@ def speed() -> None:
     # ARPACK goes to the device and back for each product of each sample, so batches stay small.
     for case in (c for c in CASES if c.tuned and c.trained and c.radius > 0.9 and c.shape[0] <= 16):
         f, z = prepared(case)
-        f, z = copy.deepcopy(f).cuda(), z.cuda()
-        cells, lead, _ = compare(f, z)
-        ours, theirs = (fastest_solve(library, f).seconds for library in ("silva", "torchdeq"))
+        f, z = f.cuda(), z.cuda()
+        cells, lead, _ = compare(f, z, true_radii(case))
+        ours, theirs = (_solve_seconds(library, Closure(f)) for library in ("ours", "TorchDEQ"))
         radii.append(lead)
         solves.append(theirs / ours)
         row(*case.cells, cells[0], f"{lead:.1f}x", f"{1e3 * ours:.2f}", f"{theirs / ours:.1f}x")

@@ -1,37 +1,37 @@
 """A training step with implicit backward, to a gradient error of 1e-3, beside the faster peer.
 
-python -m benchmarks.implicit [WORD ...]
+python -m benchmarks.implicit [WORD ...]    # such as: conv 16x8x8x8 0.98; or: all
 """
 
-import copy
-
-import torch
 from torch import Tensor
 
-from .contest import gradient
-from .prepare import prepared
-from .solves import race
-from .timing import chosen
-from .workloads import CASES, Case, Transition
+from .contest import Closure, gradient, print_contest
+from .prepare import prepared, stored
+from .workloads import COLUMNS, Case, chosen_cases
 
 
-def with_exact_gradient(case: Case) -> tuple[Transition, Tensor]:
+@stored
+def target_and_gradient(case: Case) -> tuple[Tensor, Tensor]:
     """The exact gradient is plain autograd's, through steps from the fixed point in float64."""
     f, z = prepared(case)
-    exact = copy.deepcopy(f).double().requires_grad_()
+    f, target = f.double().requires_grad_(), f.x.roll(1, -1)
 
     def unrolled() -> Tensor:
         state = z.double()
         for _ in range(40 if case.radius < 0.9 else 700):
-            state = exact(state)
+            state = f(state)
         return state
 
-    return f, gradient(exact, unrolled).to(torch.float32)
+    return target.float(), gradient(f, unrolled, target).float()
 
 
 def main() -> None:
-    cases = [case for case in chosen(CASES) if case.trained]
-    race("Training step with implicit backward", "fastest_step", cases, with_exact_gradient)
+    cases = (
+        (case, (Closure(prepared(case)[0]), *target_and_gradient(case)))
+        for case in chosen_cases()
+        if case.trained
+    )
+    print_contest("Training step with implicit backward", COLUMNS, "fastest_step", cases)
 
 
 if __name__ == "__main__":

@@ -1,121 +1,114 @@
-"""Every sample's radius to 1e-3, beside SciPy's ARPACK (k=6) and dense eigenvalues.
+"""Every sample's radius to 1e-3, beside the faster of SciPy's ARPACK and dense eigenvalues.
 
-python -m benchmarks.spectra [WORD ...]
+python -m benchmarks.spectra [WORD ...]    # such as: conv 16x8x8x8 0.98 trained; or: all
 
-Both we and ARPACK are asked for 1e-3. Both are usually right at a tolerance of 1e-2 too, though
-only the true answer can show that; the last column allows each side to use it.
+Our radii are taken as an audit takes them, with error bars and with the eigenvalues that it plots.
+ARPACK gets its fastest setting that is right on every sample, though only the true answer can show
+which that is. The last column is the lead of `silva_networks.spectrum`, which keeps no eigenvalues.
 """
 
-import copy
 import math
+import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
-import numpy as np
 import torch
-from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigs
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
+from silva_audit.measure.tolerances import PLOTTED_SAMPLES
 from silva_networks import Jacobian, spectrum
+from silva_networks.krylov import Gauge, extents
+from silva_networks.samples import Leading
 
-from .prepare import prepared
-from .timing import best_time, chosen, heading, row, summary
-from .workloads import CASES, Transition
+from .eigenvalues import by_arpack, by_dense, transposed
+from .prepare import LARGEST_DENSE, prepared, true_radii
+from .timing import cpu_time, heading, in_turns, row, summary
+from .workers import worker
+from .workloads import COLUMNS, Case, Transition, chosen_cases
 
-ACCURACY, LOOSE = 1e-3, 1e-2
-LARGEST_DENSE = 320
-"""Above this width, dense eigenvalues take several times as long as ARPACK, and are not timed."""
-_POOLS = ThreadpoolController()
-
-
-def transposed(f: Transition, z: Tensor) -> Callable[[Tensor], Tensor]:
-    """u -> J^T u through a graph that is kept, the quickest product there is."""
-    leaf = z.clone().requires_grad_()
-    image = f(leaf)
-    return lambda u: torch.autograd.grad(image, leaf, u, retain_graph=True)[0]
+ACCURACY = 1e-3
+ARPACK_BASES = ((1, 10), (1, 20), (2, 20), (1, 40), (3, 40), (6, 40), (6, 80))
+"""How many eigenvalues must converge, and the length of the basis."""
+ARPACK_TOLERANCES = (1e-2, 1e-3, 1e-4)
 
 
-def by_dense(f: Transition, z: Tensor) -> Tensor:
-    product, units = transposed(f, z), torch.eye(z[0].numel(), dtype=z.dtype, device=z.device)
-    rows = [product(unit.view(z.shape[1:]).expand_as(z)).flatten(1) for unit in units]
-    return torch.linalg.eigvals(torch.stack(rows, dim=1).cpu()).abs().amax(1)
+def as_audited(f: Transition, z: Tensor) -> tuple[Tensor, int]:
+    """The radii by the calls that `silva_audit.measure.radii` makes, and the products spent."""
+    samples = Leading(z.shape, 1)
+    jacobian = Jacobian(f, z, "autograd", samples)
+    found = extents(
+        jacobian.product,
+        z,
+        samples,
+        [Gauge()],
+        precision=jacobian.precision,
+        detail=PLOTTED_SAMPLES,
+    )
+    return found.value[0], jacobian.products
 
 
-def by_arpack(samples: list[Transition], z: Tensor, tol: float, ncv: int | None = None) -> Tensor:
-    def radius(f: Transition, state: Tensor) -> float:
-        product, n = transposed(f, state), state.numel()
-        start = np.random.default_rng(0).standard_normal(n).astype(state.cpu().numpy().dtype)
+def fastest_arpack(f: Transition, z: Tensor, truth: Tensor) -> tuple[str, Callable[[], object]]:
+    """The name of ARPACK's fastest setting that is right, and a call that runs it on every sample.
 
-        def matvec(v: np.ndarray) -> np.ndarray:
-            return product(torch.from_numpy(v).to(state).view_as(state)).cpu().numpy().ravel()
-
-        operator = LinearOperator((n, n), matvec, dtype=start.dtype)
-        try:
-            found = eigs(
-                operator, 6, tol=tol, ncv=ncv, v0=start, maxiter=100, return_eigenvectors=False
-            )
-        except ArpackNoConvergence as unfinished:
-            found = unfinished.eigenvalues
-        return float(np.abs(found).max(initial=0))
-
-    # SciPy's BLAS threads fight torch's for the cores, which can slow ARPACK forty times.
-    with _POOLS.limit(limits=1, user_api="blas"):
-        return torch.tensor(
-            [radius(f, state) for f, state in zip(samples, z.split(1), strict=True)]
-        )
-
-
-def true_radii(f: Transition, z: Tensor) -> Tensor:
-    """In float64: dense eigenvalues, or for wide samples ARPACK with a long basis."""
-    f, z = copy.deepcopy(f).cpu().double(), z.cpu().double()
-    if z[0].numel() <= LARGEST_DENSE:
-        return by_dense(f, z)
-    return by_arpack([f.sample(i) for i in range(len(z))], z, 1e-5, ncv=80)
+    A setting is given up at its first wrong radius, or once it falls behind the best so far.
+    """
+    samples = [(f.sample(i), state, float(truth[i])) for i, state in enumerate(z.split(1))]
+    best, best_seconds = None, math.inf
+    for tol, (k, ncv) in product(ARPACK_TOLERANCES, ARPACK_BASES):
+        start = time.process_time()
+        for done, (alone, state, radius) in enumerate(samples, start=1):
+            if not abs(by_arpack(alone, state, k, ncv, tol) - radius) <= ACCURACY:
+                # The sample that was hard for one setting is the first test of the next.
+                samples.insert(0, samples.pop(done - 1))
+                break
+            # The margin of a few samples allows for the hard ones, which come first.
+            if time.process_time() - start > best_seconds * min(1, (done + 4) / len(samples)):
+                break
+        else:
+            best, best_seconds = (k, ncv, tol), time.process_time() - start
+    if best is None:
+        raise SystemExit("no setting of ARPACK is right")
+    name = "k={}, ncv={}, tol={:g}".format(*best)
+    return name, lambda: [by_arpack(alone, state, *best) for alone, state, _ in samples]
 
 
-def compare(f: Transition, z: Tensor) -> tuple[list[str], float, float]:
-    """One row's cells, and our lead over the faster peer: as asked, and at the loosest settings."""
-    truth, samples = true_radii(f, z), [f.sample(i) for i in range(len(z))]
+def compare(f: Transition, z: Tensor, truth: Tensor) -> tuple[list[str], float, float]:
+    """One row's cells, and the leads over the faster peer: the audit's, and `spectrum`'s."""
+    radii, products = as_audited(f, z)
+    error = torch.stack([radii - truth, spectrum(f, z).radius.cpu() - truth]).abs().max()
+    if not error <= ACCURACY:
+        raise SystemExit(f"our radii are off by {error:.1e}")
+    setting, arpack = fastest_arpack(f, z, truth)
+    works = [partial(as_audited, f, z), partial(spectrum, f, z), arpack]
+    if z[0].numel() <= LARGEST_DENSE and (by_dense(f, z) - truth).abs().max() <= ACCURACY:
+        works.append(partial(by_dense, f, z))
+    ours, lone, *peers = in_turns([partial(cpu_time, work) for work in works])
+    share = products * cpu_time(partial(transposed(f, z), torch.randn_like(z)), 0.01) / ours
+    times = [f"{1e3 * seconds:.1f}" for seconds in (ours, *peers)] + ["-"] * (2 - len(peers))
+    cells = [*times, setting, f"{error:.0e}", str(products), f"{share:.0%}"]
+    return cells, min(peers) / ours, min(peers) / lone
 
-    def timed(*attempts: Callable[[], Tensor]) -> float:
-        """The time of the first attempt whose answer is right."""
-        right = (a for a in attempts if (a().cpu() - truth).abs().max() <= ACCURACY)
-        return next(map(best_time, right), math.inf)
 
-    def radii(rtol: float) -> Tensor:
-        return spectrum(f, z, rtol=rtol).radius
-
-    def arpack_at(tol: float) -> list[Callable[[], Tensor]]:
-        return [partial(by_arpack, samples, z, tol, ncv) for ncv in (None, 40, 80)]
-
-    if (ours := timed(partial(radii, ACCURACY))) == math.inf:
-        raise SystemExit("our radii are wrong")
-    arpack = timed(*arpack_at(ACCURACY))
-    worth_trying = z[0].numel() <= LARGEST_DENSE or arpack == math.inf
-    dense = timed(partial(by_dense, f, z)) if worth_trying else math.inf
-    loosest = min(timed(*arpack_at(LOOSE)), arpack, dense) / min(timed(partial(radii, LOOSE)), ours)
-    found, jacobian, u = spectrum(f, z), Jacobian(f, z), torch.randn_like(z)
-    share = found.products * best_time(lambda: jacobian.vjp(u), 0.05) / ours
-    times = [f"{1e3 * t:.1f}" if t < math.inf else "-" for t in (ours, arpack, dense)]
-    error = (found.radius.cpu() - truth).abs().max()
-    cells = [*times, f"{error:.0e}", str(found.products), f"{share:.0%}"]
-    return cells, min(arpack, dense) / ours, loosest
+def compare_case(case: Case) -> tuple[list[str], float, float]:
+    return compare(*prepared(case), true_radii(case))
 
 
 def main() -> None:
-    columns = ("Ours, ms", "ARPACK, ms", "Dense, ms", "Error", "Products", "In products")
-    heading("Spectral radii", "Family", "State", "Radius", "Weights", *columns, "Ratio", "Loosest")
-    asked: dict[bool, list[float]] = {True: [], False: []}
-    loosest: dict[bool, list[float]] = {True: [], False: []}
-    for case in chosen(CASES):
-        cells, ratio, loose = compare(*prepared(case))
-        asked[case.tuned].append(ratio)
-        loosest[case.tuned].append(loose)
-        row(*case.cells, *cells, f"{ratio:.1f}x", f"{loose:.1f}x")
-    summary(asked)
-    print("\nWith each side at the loosest tolerance that happens to be right:")
-    summary(loosest)
+    times = ("Ours, ms", "ARPACK, ms", "Dense, ms")
+    columns = (*times, "ARPACK's setting", "Error", "Products", "In products", "Ratio", "spectrum")
+    heading("Spectral radii", *COLUMNS, *columns, threads=1)
+    audited: dict[bool, list[float]] = {True: [], False: []}
+    alone: dict[bool, list[float]] = {True: [], False: []}
+    with worker() as ask:
+        for case in chosen_cases():
+            cells, ratio, lone_ratio = ask("benchmarks.spectra:compare_case", case)
+            audited[case.tuned].append(ratio)
+            alone[case.tuned].append(lone_ratio)
+            row(*case.cells, *cells, f"{ratio:.1f}x", f"{lone_ratio:.1f}x")
+    summary(audited)
+    print("\nBy `spectrum`:")
+    summary(alone)
 
 
 if __name__ == "__main__":

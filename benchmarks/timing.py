@@ -8,25 +8,42 @@ from typing import Any
 
 import torch
 
+TURNS = 3
+"""How often each side of a comparison is timed, however slow it is."""
 
-def best_time(work: Callable[[], Any], least: float = 0.3) -> float:
+
+def best_time(
+    work: Callable[[], Any], least: float = 0.3, clock: Callable[[], float] = time.perf_counter
+) -> float:
     """The shortest of as many runs as fit in `least` seconds; one run, if that takes longer."""
     times: list[float] = []
     while sum(times) < least:
-        start = time.perf_counter()
+        start = clock()
         work()
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return min(times)
+
+
+def cpu_time(work: Callable[[], Any], least: float = 0.03) -> float:
+    """`best_time` in CPU seconds, which other processes do not add to. A GPU's is in wall time."""
+    clock = time.perf_counter if torch.cuda.is_initialized() else time.process_time
+    return best_time(work, least, clock)
+
+
+def in_turns(timers: Sequence[Callable[[], float]]) -> list[float]:
+    """The least result of each timer, when they take turns."""
+    turns = [[timer() for timer in timers] for _ in range(TURNS)]
+    return [min(times) for times in zip(*turns, strict=True)]
 
 
 def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def heading(title: str, *columns: str) -> None:
-    print(f"\n{title}; threads: {torch.get_num_threads()}\n")
+def heading(title: str, *columns: str, threads: int | None = None) -> None:
+    print(f"\n{title}; threads: {threads or torch.get_num_threads()}\n")
     row(*columns)
     print("|---" * len(columns) + "|")
 
@@ -40,6 +57,10 @@ def summary(ratios: dict[bool, list[float]]) -> None:
             )
 
 
-def chosen(cases: Iterable[Any]) -> Sequence[Any]:
+def chosen(cases: Iterable[Any], words: Iterable[str] | None = None) -> Sequence[Any]:
     """The cases whose cells hold every word on the command line; "tuned" picks those tuned on."""
-    return [c for c in cases if set(sys.argv[1:]) <= {*c.cells, "tuned" if c.tuned else "never"}]
+    wanted = set(sys.argv[1:] if words is None else words)
+    found = [c for c in cases if wanted <= {*c.cells, "tuned" if c.tuned else "never"}]
+    if not found:
+        raise SystemExit(f"no case has all of these words: {' '.join(sorted(wanted))}")
+    return found

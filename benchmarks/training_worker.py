@@ -1,18 +1,13 @@
-"""One side of `benchmarks.training`, run with whichever `silva_networks` is on the path.
+"""One side of `benchmarks.training`, run with whichever `silva_networks` is on the path."""
 
-It answers the first line on its input with the iterations of a step whose output and gradients it
-has saved, and each later line with the seconds that a step takes.
-"""
-
-import sys
-import time
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import silva_networks as silva
+
+from .workers import enter
 
 Job = tuple[nn.Module, dict[str, Tensor]]
 
@@ -28,7 +23,15 @@ def _normal(*shape: int) -> Tensor:
 
 def image(batch: int, side: int, width: int) -> Job:
     model = silva.SILVAImageCortexClassifier(
-        3, width, 10, image_size=side, internal_depth=2, self_interaction=True, dropout=0.0
+        3,
+        width,
+        10,
+        image_size=side,
+        internal_depth=2,
+        self_interaction=True,
+        dropout=0.0,
+        graph_mode="GAT",
+        max_iter=20,
     )
     return model, {"x": _normal(batch, 3, side, side)}
 
@@ -98,8 +101,10 @@ def step(model: nn.Module, inputs: dict[str, Tensor]) -> tuple[Tensor, int]:
     return output.detach(), sum(result.iterations for result in results)
 
 
-def answer(family: str, sizes: dict[str, int], name: str) -> int:
-    """Save one step's output and gradients for comparison, and return its iterations."""
+def answer(family: str, sizes: dict[str, int]) -> tuple[int, list[Tensor]]:
+    """Enter a step for the race. Return its iterations, and its output and gradients."""
+    job = build(family, sizes)
+    enter(lambda: step(*job))
     model, inputs = build(family, sizes)
     if family == "image":
         # Channel kNN turns rounding, and the order of its ties at z = 0, into another trajectory.
@@ -113,29 +118,4 @@ def answer(family: str, sizes: dict[str, int], name: str) -> int:
     gradients = [
         p.grad.flatten() for _, p in sorted(model.named_parameters()) if p.grad is not None
     ]
-    torch.save({"output": output, "gradients": torch.cat(gradients)}, f"{name}.pt")
-    return iterations
-
-
-def main() -> None:
-    name, library = sys.argv[1:]
-    if Path(silva.__file__).parents[1] != Path(library):
-        raise SystemExit(f"imported {silva.__file__}, not the copy in {library}")
-    family, sizes, threads = torch.load("work.pt")
-    torch.set_num_threads(threads)
-    # With one thread, CPU time is the step's time whatever else the machine is doing.
-    clock = time.process_time if threads == 1 else time.perf_counter
-    sys.stdin.readline()
-    print(answer(family, sizes, name), flush=True)
-    job = build(family, sizes)
-    for _ in sys.stdin:
-        times: list[float] = []
-        while sum(times) < 0.2:
-            start = clock()
-            step(*job)
-            times.append(clock() - start)
-        print(min(times), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    return iterations, [output, torch.cat(gradients)]

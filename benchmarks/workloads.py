@@ -1,12 +1,14 @@
 """The transitions that solves and spectra are timed on. Any peer can load them."""
 
-import copy
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor, nn
+
+from .timing import chosen
 
 
 class Transition(nn.Module):
@@ -23,8 +25,8 @@ class Transition(nn.Module):
 
     def sample(self, index: int) -> Self:
         """The same map on one sample alone."""
-        alone = copy.deepcopy(self)
-        alone.x = self.x[index : index + 1]
+        alone = type(self)(self.body, self.x[index : index + 1])
+        alone.gain = self.gain
         return alone
 
     def residuals(self, z: Tensor) -> Tensor:
@@ -70,6 +72,9 @@ BODIES: dict[str, Callable[..., nn.Module]] = {
 }
 
 
+COLUMNS = ("Family", "State", "Radius", "Weights")
+
+
 @dataclass(frozen=True)
 class Case:
     family: str
@@ -104,3 +109,15 @@ CASES = [
     for radius in (0.5, 0.98)
     for trained in (False, True)
 ]
+
+
+def chosen_cases() -> Sequence[Case]:
+    """The cases that the command line names, or with no word a balanced half, and "all" for all.
+
+    In that half every shape has both radii, one with trained weights and one with random ones.
+    """
+    words = sys.argv[1:]
+    if words:
+        return chosen(CASES, set(words) - {"all"})
+    first_shapes = {shapes[0] for table in (TUNED, NEVER_TUNED) for shapes in table.values()}
+    return [c for c in CASES if (c.trained == (c.radius > 0.9)) == (c.shape in first_shapes)]

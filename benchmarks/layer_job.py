@@ -1,0 +1,49 @@
+"""A layer's forward pass, with our solver or with a peer's in its place."""
+
+import copy
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from silva_networks.solvers import Problem, SolverResult, observing
+
+from .settings import Setting, Solve, build_solver, silva_config
+
+
+class Layer:
+    """A layer's forward pass, as a `contest.Job`."""
+
+    def __init__(self, layer: nn.Module, x: Tensor) -> None:
+        self.module, self.x = layer, x
+
+    def solved_by(self, solve: Solve) -> Tensor:
+        """The layer's output when `solve` stands in for its own solver."""
+
+        def observer(problem: Problem) -> SolverResult:
+            return SolverResult(solve(problem.f, problem.z0), [], 0, True, "other")
+
+        with observing(observer):
+            return self.module(self.x)
+
+    def solver(self, setting: Setting, library: str) -> Callable[[], Tensor]:
+        if library == "ours":
+            layer = copy.copy(self.module)
+            layer.config = silva_config(setting, library)
+            return lambda: layer(self.x)
+        solve = build_solver(setting, library)
+        return lambda: self.solved_by(solve)
+
+    def trial(self, setting: Setting, library: str, on_call: Callable[[], None]) -> Tensor:
+        if library != "ours":
+            solve = build_solver(setting, library)
+            return self.solved_by(lambda f, z0: solve(lambda z: on_call() or f(z), z0))
+        # A hook on f would keep the layer from leaving out the rows that have settled.
+        self.module.config = silva_config(setting, library)
+        result = self.module(self.x, return_result=True)
+        for _ in range(result.iterations):
+            on_call()
+        return result.z
+
+    def residuals(self, z: Tensor) -> Tensor:
+        fz = self.solved_by(lambda f, _: f(z))
+        return (fz - z).flatten(1).norm(dim=1) / fz.flatten(1).norm(dim=1)

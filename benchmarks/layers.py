@@ -1,0 +1,40 @@
+"""A trained layer on 1,400 rows, to 1e-5 in every sample, beside TorchDEQ's best solver.
+
+python -m benchmarks.layers [WORD ...]    # such as: block 1400x64
+
+Both sides run the same layer on the same transition; only the solver differs. The second table is
+for a training step with implicit backward, to a gradient error of 1e-3.
+"""
+
+import torch
+from torch import Tensor
+
+from silva_networks.solvers import SolverConfig
+
+from .contest import gradient, print_contest
+from .layer_job import Layer
+from .prepare import stored
+from .timing import chosen
+from .trained_layers import LAYER_CASES, LayerCase, trained
+
+
+@stored
+def layer_target_and_gradient(case: LayerCase) -> tuple[Tensor, Tensor]:
+    """The exact gradient is plain autograd's, through damped steps in float64."""
+    layer, x = trained(case)
+    target = layer(x).roll(1, 0)
+    layer.config = SolverConfig(alpha=0.7, max_iter=1000, tol=1e-9, stop_mode="relative")
+    layer.double().requires_grad_()
+    return target, gradient(layer, lambda: layer(x.double()), target).to(torch.float32)
+
+
+def main() -> None:
+    cases, columns = chosen(LAYER_CASES), ("Layer", "State")
+    passes = ((case, (Layer(*trained(case)),)) for case in cases)
+    print_contest("A trained layer's forward pass", columns, "fastest_solve", passes, ["TorchDEQ"])
+    steps = ((case, (Layer(*trained(case)), *layer_target_and_gradient(case))) for case in cases)
+    print_contest("Its training step", columns, "fastest_step", steps, ["TorchDEQ"])
+
+
+if __name__ == "__main__":
+    main()
