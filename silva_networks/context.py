@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .field import Map
+from .independence import keeps_rows_apart
 
 
 class GraphBranch(nn.Module):
@@ -28,6 +29,7 @@ class GraphBranch(nn.Module):
     prepare: Callable[..., Map]
 
 
+@keeps_rows_apart
 class ZeroTerm(nn.Module):
     """The branch that is always zero. A point leaves it out of the transition."""
 
@@ -36,6 +38,7 @@ class ZeroTerm(nn.Module):
         return z.new_zeros(z.shape)
 
 
+@keeps_rows_apart
 class IdentityTerm(nn.Module):
     """The branch that returns the activated state."""
 

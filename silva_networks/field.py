@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from .rowwise import Rowwise
+
 Map = Callable[[Tensor], Tensor]
 Role = Literal["S", "chi", "B", "H", "L", "G", "I", "Phi"]
 """A term's place in the transition.
@@ -79,6 +81,24 @@ class Field:
         constant = replace(held, call=lambda y: held.call(y).detach())
         branches = [constant if branch is held else branch for branch in self.branches]
         return replace(self, branches=branches)
+
+
+class RowwiseField(Field, Rowwise):
+    """A field whose terms treat each row by itself, and read nothing but the state."""
+
+    def on_rows(self, rows: Tensor) -> Map:
+        return replace(self, stimulus=self.stimulus.index_select(0, rows))
+
+
+def chained(calls: Sequence[Map]) -> Map:
+    """Return the map that applies `calls` in order."""
+
+    def in_order(z: Tensor) -> Tensor:
+        for call in calls:
+            z = call(z)
+        return z
+
+    return calls[0] if len(calls) == 1 else in_order
 
 
 def _broadcasts(value: Tensor, z: Tensor) -> bool:

@@ -9,24 +9,15 @@ from torch import Tensor, nn
 from .context import GraphBranch, ZeroTerm, bind_context
 from .defaults import DefaultSolver, Solver
 from .dropout import SILVAVariationalDropout, dropouts_in, hold_masks
-from .field import Field, Map, Role, Term
+from .field import Field, Map, Role, RowwiseField, Term, chained
+from .independence import is_rowwise
 from .migration import Versioned
 from .samples import Grouped, Leading, Samples
 from .solvers import SolverConfig, SolverResult, solve
+from .solvers.tolerances import LEAST_RETIRING_STATE
 from .topology import check_batch, check_separate
 
 _GRAPH_CONTEXT = frozenset({"edge_index", "edge_attr", "batch"})
-
-
-def _chain(calls: Sequence[Map]) -> Map:
-    """Return the map that applies `calls` in order."""
-
-    def chained(z: Tensor) -> Tensor:
-        for call in calls:
-            z = call(z)
-        return z
-
-    return calls[0] if len(calls) == 1 else chained
 
 
 class Wiring:
@@ -94,7 +85,7 @@ class Wiring:
                 bound[id(source)], used = bind_context(source, self.stimulus, context)
                 dropouts += dropouts_in(source)
                 self._note_interactions(source, used)
-        call = _chain([bound.get(id(source), source) for source in chain])
+        call = chained([bound.get(id(source), source) for source in chain])
         if dropouts:
             call = hold_masks(call, dropouts)
         return Term(role, path, tuple(chain), call)
@@ -113,6 +104,17 @@ class Wiring:
     def field(self) -> Field:
         """Return the transition that has been wired so far."""
         return Field(self._encoder, self.stimulus, self._activation, self._branches, self._outer)
+
+    def field_to_solve(self) -> Field:
+        """Return `field`, as a `RowwiseField` if it is known to be one and the state is large."""
+        field, axes = self.field, self.stimulus.ndim
+        is_large = axes > 1 and self.stimulus.numel() >= LEAST_RETIRING_STATE
+        if not is_large or self._joins_rows or self._used_context:
+            return field
+        terms = (term for term in field.terms if term is not self._encoder)
+        if all(is_rowwise(source, axes) for term in terms for source in term.sources):
+            return RowwiseField(**vars(field))
+        return field
 
     def samples(self, batch_dims: int) -> Samples:
         """Return the independent parts of the state: its rows, its graphs, or else all of it.
@@ -185,7 +187,7 @@ class Point(Versioned):
         at `z0`, or else at zero. `reengage` overrides the config's.
         """
         z0 = starting_state(z0, torch.zeros_like(wiring.stimulus))
-        field = wiring.field
+        field = wiring.field_to_solve()
         f_is_ours = getattr(self.f, "__module__", "").startswith(f"{__package__}.")
         if not f_is_ours:
             field = Wiring.opaque("f", self, lambda z: self.f(z, *arguments), z0).field

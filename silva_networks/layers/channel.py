@@ -8,10 +8,12 @@ from torch import Tensor, nn
 from ..arguments import check_at_least, check_choice, head_width
 from ..context import GraphBranch
 from ..field import Map
+from ..independence import keeps_rows_apart
 from ..migration import Versioned
 from .scalar_attention import scalar_attention
 
 
+@keeps_rows_apart
 class ChannelSelfAttentionGlobal(nn.Module):
     """Attention among the channels of each row, with one number for a token.
 
@@ -31,6 +33,7 @@ class ChannelSelfAttentionGlobal(nn.Module):
         return scalar_attention(self.W_q(z) / math.sqrt(self.dim), self.W_k(z), z)
 
 
+@keeps_rows_apart
 class MultiHeadChannelAttentionGlobal(nn.Module):
     """Channel attention whose queries and keys come from attention among slices of the row.
 

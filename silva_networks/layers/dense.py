@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from ..independence import keeps_rows_apart
+
 
 class StimulusEncoder(nn.Module):
     """The stimulus S(x) = norm(linear(x)), where norm is a LayerNorm if `normalize` is set."""
@@ -18,6 +20,7 @@ class StimulusEncoder(nn.Module):
         return stimulus
 
 
+@keeps_rows_apart
 class SelfInteraction(nn.Module):
     """The self branch H(y) = proj(y), a Linear that acts on each row alone."""
 
@@ -31,6 +34,7 @@ class SelfInteraction(nn.Module):
         return projected
 
 
+@keeps_rows_apart
 class StaticChannelGlobal(nn.Module):
     """Mixes the channels of each row y by one learnt matrix M, (dim, dim).
 

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 from ..arguments import check_choice, head_width
 from ..context import GraphBranch
 from ..field import Map
+from ..independence import keeps_rows_apart
 from ..sparse import Adjacency
 from ..topology import check_edges, count_rows
 
 
+@keeps_rows_apart
 class GraphLocal(GraphBranch):
     """Message passing by the mean over a node's neighbours (Gilmer et al., 2017).
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, interpolate
 
+from ..independence import keeps_rows_apart
 from .scaled import SPATIAL, BlockStack, PointArchitecture, size_or_default
 from .tolerances import RESPONSE_EPSILON
 
@@ -15,6 +16,7 @@ def _conv(incoming: int, outgoing: int, kernel: int, stride: int = 1, groups: in
     return nn.Conv2d(incoming, outgoing, kernel, stride, padding=kernel // 2, groups=groups)
 
 
+@keeps_rows_apart
 class _ResidualConvBlock(nn.Module):
     """z + conv2(GELU(norm2(conv1(GELU(norm1(z)))))), with GroupNorms of one group."""
 
@@ -27,6 +29,7 @@ class _ResidualConvBlock(nn.Module):
         return z + self.conv2(gelu(self.norm2(self.conv1(gelu(self.norm1(z))))))
 
 
+@keeps_rows_apart
 class SILVAResidualConvPointArchitecture(BlockStack):
     """`depth` pre-activation residual blocks with GroupNorm.
 
@@ -48,6 +51,7 @@ class SILVAResidualConvPointArchitecture(BlockStack):
         self.channels = channels
 
 
+@keeps_rows_apart
 class SILVAUNetPointArchitecture(PointArchitecture):
     """A one-level U-Net with `base_channels` (2 C) at half resolution. H and W may be odd.
 
@@ -77,6 +81,7 @@ class SILVAUNetPointArchitecture(PointArchitecture):
         return self.decoder(torch.cat([skip, coarse], dim=1))
 
 
+@keeps_rows_apart
 class SILVADenseConvPointArchitecture(PointArchitecture):
     """`depth` layers that each read all channels so far and add `growth_rate` (C) more.
 
@@ -105,6 +110,7 @@ class SILVADenseConvPointArchitecture(PointArchitecture):
         return self.project(z)
 
 
+@keeps_rows_apart
 class SILVAInvertedResidualPointArchitecture(PointArchitecture):
     """z + a depthwise convolution at `expansion` times the width.
 
@@ -127,6 +133,7 @@ class SILVAInvertedResidualPointArchitecture(PointArchitecture):
         return z + self.project(gelu(self.norm(self.depthwise(gelu(self.expand(z))))))
 
 
+@keeps_rows_apart
 class _GlobalResponseNorm(nn.Module):
     """Global response normalisation (Woo et al., 2023), on (B, H, W, C).
 
@@ -144,6 +151,7 @@ class _GlobalResponseNorm(nn.Module):
         return z * (1 + self.gamma * relative) + self.beta
 
 
+@keeps_rows_apart
 class _ConvNeXtV2Block(nn.Module):
     """z + project(grn(GELU(expand(norm(depthwise(z)))))), on (B, C, H, W)."""
 
@@ -160,6 +168,7 @@ class _ConvNeXtV2Block(nn.Module):
         return z + self.project(self.grn(gelu(self.expand(pixels)))).movedim(-1, 1)
 
 
+@keeps_rows_apart
 class SILVAConvNeXtV2PointArchitecture(BlockStack):
     """`depth` ConvNeXt V2 blocks: a 7x7 depthwise convolution, then a wide MLP at each pixel.
 

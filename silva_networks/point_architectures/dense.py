@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..arguments import head_width
+from ..independence import keeps_rows_apart
 from .scaled import TOKENS, VECTOR, BlockStack, PointArchitecture, size_or_default
 
 
@@ -16,6 +17,7 @@ def _mlp(dim: int, hidden_dim: int, depth: int = 1) -> nn.Sequential:
     return network.append(nn.Linear(hidden_dim, dim))
 
 
+@keeps_rows_apart
 class SILVAMLPPointArchitecture(PointArchitecture):
     """`depth` GELU layers of width `hidden_dim` (2 dim), then a Linear back to `dim`.
 
@@ -36,6 +38,7 @@ class SILVAMLPPointArchitecture(PointArchitecture):
         return self.network(z)
 
 
+@keeps_rows_apart
 class _ResidualMLPBlock(nn.Module):
     """z + MLP(LayerNorm(z)), on (..., dim)."""
 
@@ -47,6 +50,7 @@ class _ResidualMLPBlock(nn.Module):
         return z + self.network(self.norm(z))
 
 
+@keeps_rows_apart
 class SILVAResidualMLPPointArchitecture(BlockStack):
     """`depth` blocks z + MLP(LayerNorm(z)) of width `hidden_dim` (2 dim).
 
@@ -64,6 +68,7 @@ class SILVAResidualMLPPointArchitecture(BlockStack):
         self.dim = dim
 
 
+@keeps_rows_apart
 class SILVATransformerPointArchitecture(PointArchitecture):
     """One pre-norm encoder layer with a feed-forward width of `hidden_dim` (4 dim).
 
@@ -89,6 +94,7 @@ class SILVATransformerPointArchitecture(PointArchitecture):
         return self.layer(z)
 
 
+@keeps_rows_apart
 class _MLPMixerBlock(nn.Module):
     """A residual MLP along the token axis, then one along the channels, on (B, tokens, dim)."""
 
@@ -102,6 +108,7 @@ class _MLPMixerBlock(nn.Module):
         return z + self.channel_mlp(self.channel_norm(z))
 
 
+@keeps_rows_apart
 class SILVAMLPMixerPointArchitecture(BlockStack):
     """`depth` blocks, each a residual MLP across the `tokens` and then one across channels.
 

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..independence import keeps_rows_apart
 from .scaled import SPATIAL, PointArchitecture
 
 
+@keeps_rows_apart
 class _SpectralConv2d(nn.Module):
     """Mixes channels at the lowest frequencies, and drops the rest.
 
@@ -43,6 +45,7 @@ class _SpectralConv2d(nn.Module):
         return torch.fft.irfft2(torch.cat(bands, -2), s=(height, width), norm="ortho").to(z.dtype)
 
 
+@keeps_rows_apart
 class SILVAFourierOperatorPointArchitecture(PointArchitecture):
     """A spectral convolution over the lowest modes, plus a 1x1 convolution.
 

@@ -15,12 +15,13 @@ from torch import Tensor
 from ..field import Map
 from ..jacobian import pullback
 from ..krylov import resolvent
+from ..rowwise import Rowwise
 from ..samples import Leading, Samples
 from . import tolerances
 from .config import SolverConfig
 from .iterate import iterate
 from .result import ConvergenceWarning, SolverResult
-from .stopping import is_half_precision, whole_norm
+from .stopping import is_half_precision, rounding_floor, whole_norm
 from .updates.broyden import InverseEstimate
 
 
@@ -36,16 +37,43 @@ def graph_nodes(*tensors: Tensor) -> Iterator[Any]:
                 pending.append(parent)
 
 
-def attach_adjoint(f: Map, result: SolverResult, config: SolverConfig, samples: Samples) -> Tensor:
+def attach_adjoint(
+    f: Map,
+    result: SolverResult,
+    config: SolverConfig,
+    samples: Samples,
+    order: Tensor | None = None,
+) -> Tensor:
     """Return `result.z`, with a backward pass that finds u and sends it through one call of f.
 
     The state is returned detached if f uses nothing, besides the state, that needs a gradient.
+    `order` is that in which the rows of a `Rowwise` f settled. Rows that were quick to settle are
+    quick here too, so each cohort gets a system of its own, and waits for no slower one. Their
+    graphs are all built now: by the time of the backward pass, f may be another map.
     """
-    leaf = result.z.detach().clone().requires_grad_()
+    z = result.z.detach()
+    if isinstance(f, Rowwise) and order is not None and config.backward_mode != "neumann":
+        ends = [round(share * len(order)) for share in tolerances.COHORT_ENDS]
+        cohorts = [rows for rows in order.tensor_split(ends) if len(rows)]
+        places = order.argsort()
+        parts = [_attached(f.on_rows(rows), z[rows], result, config, None) for rows in cohorts]
+        states, images = (torch.cat(each)[places] for each in zip(*parts, strict=True))
+        # An f that does mix its rows is another map on each cohort, with another residual.
+        rounding = rounding_floor(z.dtype) * whole_norm(z)
+        if whole_norm(images - z) <= tolerances.COHORT_RESIDUAL_FACTOR * result.residual + rounding:
+            return states
+    return _attached(f, z, result, config, samples)[0]
+
+
+def _attached(
+    f: Map, z: Tensor, result: SolverResult, config: SolverConfig, samples: Samples | None
+) -> tuple[Tensor, Tensor]:
+    """Return z with its backward pass, and f(z) with none. By default each row is a sample."""
+    leaf = z.clone().requires_grad_()
     fz = f(leaf.clone())
     leaves = (getattr(node, "variable", leaf) for node in graph_nodes(fz))
     if not fz.requires_grad or (not fz.is_leaf and all(other is leaf for other in leaves)):
-        return result.z.detach()
+        return z, fz.detach()
     inverse, info = result.inverse_estimate, result.info
 
     def adjoint(vjp: Map, g: Tensor) -> Tensor:
@@ -53,10 +81,10 @@ def attach_adjoint(f: Map, result: SolverResult, config: SolverConfig, samples: 
             return _neumann(vjp, g, config)
         if config.backward_mode == "shine":
             return _shine(vjp, g, inverse, config.shine_refine_steps)
-        return _solve_adjoint(vjp, g, config, samples, info)
+        return _solve_adjoint(vjp, g, config, samples or Leading(g.shape, 1), info)
 
     attached: Tensor = _Adjoint.apply(fz, [leaf], adjoint)  # type: ignore[no-untyped-call]
-    return attached
+    return attached, fz.detach()
 
 
 class _Adjoint(torch.autograd.Function):
@@ -114,7 +142,9 @@ def _solve_adjoint(
         result = iterate(lambda u: g + vjp(u), g, linear, samples)
         u, converged, residual = result.z, result.converged, result.residual
     noticeable = tolerances.NOTICEABLE_BACKWARD_RESIDUAL * size
-    info["backward_converged"] = converged or residual <= noticeable
+    # Each cohort reports here, and any that fails speaks for all.
+    so_far = info.get("backward_converged", True)
+    info["backward_converged"] = so_far and (converged or residual <= noticeable)
     if not converged and residual > noticeable:
         warnings.warn(
             "The implicit backward solve did not converge, so the gradient is inexact. "

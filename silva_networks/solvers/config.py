@@ -24,8 +24,8 @@ _POSITIVE_FIELDS = ("tol", "relative_eps", "backward_tol", "backward_relative_ep
 class SolverConfig:
     """How z = f(z) is solved and differentiated.
 
-    `solver` is "picard", "anderson", "broyden" or a subclass of `Update`. A value that a field
-    cannot take raises a ValueError that names the field.
+    `solver` is "picard", "anderson", "broyden", "pooled" or a subclass of `Update`. A value that a
+    field cannot take raises a ValueError that names the field.
 
     Attributes:
         max_iter: The most steps that a solve may take.
@@ -44,6 +44,9 @@ class SolverConfig:
         track_residuals: Whether the result keeps the residual of each step.
         indexing: The iterations whose states the result keeps.
         return_best: Whether each sample's best iterate is returned when the budget ends.
+        retire_settled: Whether f is no longer computed for the samples that meet `tol`, where they
+            are known to be independent. By default it is so for `fixed_point` with `args`, and for
+            a layer with a `tol` of 1e-5 or less. It is never so while autograd records the steps.
         reengage: Whether a layer ends an unfinished Anderson solve with one plain step.
         backward_mode: "unrolled", "implicit", "neumann", "shine", "phantom" or "jfb". "unrolled"
             gives the implicit gradient for Anderson, for Broyden, and for a Picard solve that
@@ -82,6 +85,7 @@ class SolverConfig:
     shine_refine_steps: int = 0
     indexing: tuple[int, ...] = ()
     return_best: bool = False
+    retire_settled: bool | None = None
 
     def __post_init__(self) -> None:
         rule = self.update_rule
@@ -102,6 +106,8 @@ class SolverConfig:
         self._require("alpha", 0 < self._number("alpha") <= 1, "above 0 and at most 1")
         self._require("beta", 0 <= self._number("beta") <= 1, "from 0 to 1")
         self._require("ridge", 0 <= self._number("ridge") < math.inf, "finite and not negative")
+        is_switch = self.retire_settled is None or isinstance(self.retire_settled, bool)
+        self._require("retire_settled", is_switch, "True, False or None")
         steps = list(self.indexing)
         distinct = len(set(steps)) == len(steps) and all(1 <= k <= self.max_iter for k in steps)
         self._require("indexing", distinct, "distinct iteration numbers from 1 to max_iter")

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from ..field import Map
 from ..samples import Samples
+from .checked import CheckedTransition, checked_step
 from .config import SolverConfig
 from .result import SolverResult, Status
+from .retirement import Retirement
 from .stopping import Progress, is_half_precision
-from .updates import UPDATES, Update
+from .updates import UPDATES
 
 
 def iterate(
@@ -20,6 +22,7 @@ def iterate(
     config: SolverConfig,
     samples: Samples,
     finish: Callable[[Tensor, bool], Tensor] | None = None,
+    retirement: Retirement | None = None,
 ) -> SolverResult:
     """Return the result of running `config.solver` on z = f(z) from z0.
 
@@ -32,11 +35,12 @@ def iterate(
         samples: How the state splits into samples. Each must meet the tolerance.
         finish: Called as `finish(z, out_of_budget)` after the loop, and returns the final state.
             The result's status and residual describe that state.
+        retirement: Takes over once many rows have settled. Autograd must be off.
     """
     update = config.update_rule(config, samples, z0.dtype)
     # Only a user's rule is checked: on a small state the check is a few percent of a step.
-    step = update.step if type(update) in UPDATES.values() else partial(_checked_step, update)
-    transition = _CheckedTransition(f, z0)
+    step = update.step if type(update) in UPDATES.values() else partial(checked_step, update)
+    transition = CheckedTransition(f, z0)
     progress = Progress(transition, z0.detach(), config, samples)
     best = _BestIterates(samples) if config.return_best else None
     # Half-precision steps would round away, so the iterate itself is kept in float32.
@@ -45,7 +49,7 @@ def iterate(
     z_wide = z0.float() if half else z0
     states: list[Tensor] = []
     status: Status | None = None
-    for iteration in range(1, config.max_iter + 1):
+    while len(progress.residuals) < config.max_iter:
         fz = transition(z)
         if half:
             fz = fz.float()
@@ -60,9 +64,11 @@ def iterate(
         if progress.settled is not None and not update.differentiable:
             # Extrapolating from rounding noise would unsettle the samples that are done.
             following = torch.where(samples.spread(progress.settled), z_wide, following)
+        if retirement and retirement.order is None and retirement.is_due(fz, residual):
+            following = retirement.solve_the_rest(z, following, update, progress)
         z_wide = following
         z = z_wide.to(z0.dtype) if half else z_wide
-        if iteration in config.indexing:
+        if len(progress.residuals) in config.indexing:
             states.append(z)
     iterations, reached = len(progress.residuals), z
     if best and status is None:
@@ -93,49 +99,6 @@ def iterate(
         residual=progress.residuals[-1],
         relative_residuals=progress.relative,
     )
-
-
-def _checked_step(update: Update, z: Tensor, fz: Tensor, residual: Tensor) -> Tensor:
-    """Return the rule's next iterate, or raise an error that blames the rule and not f."""
-    following = update.step(z, fz, residual)
-    if not isinstance(following, Tensor):
-        raise TypeError(f"{update.name}.step must return a tensor, not {type(following).__name__}")
-    if following.shape != z.shape or following.dtype != z.dtype:
-        raise ValueError(
-            f"{update.name}.step must keep the state's shape and dtype: it took {_layout(z)} "
-            f"and returned {_layout(following)}"
-        )
-    return following
-
-
-class _CheckedTransition:
-    """f, held to the state's shape, dtype and device, and kept from overwriting an iterate."""
-
-    def __init__(self, f: Map, z0: Tensor) -> None:
-        self._f = f
-        self._shape, self._dtype, self._device = z0.shape, z0.dtype, z0.device
-        # The first call gets a copy, and shows whether later ones need one.
-        self._overwrites: bool | None = None
-
-    def __call__(self, z: Tensor) -> Tensor:
-        given = z if self._overwrites is False else z.clone()
-        fz = self._f(given)
-        if not isinstance(fz, Tensor):
-            raise TypeError(f"f must return a tensor, not {type(fz).__name__}")
-        if fz.shape != self._shape or fz.dtype != self._dtype or fz.device != self._device:
-            raise ValueError(
-                f"f must keep the state's shape, dtype and device: it took {_layout(z)} "
-                f"and returned {_layout(fz)}"
-            )
-        if self._overwrites is None:
-            self._overwrites = given.is_inference() or given._version > 0
-        # An f that differentiates an energy turns autograd on for itself.
-        return fz.detach() if fz.requires_grad and not torch.is_grad_enabled() else fz
-
-
-def _layout(z: Tensor) -> str:
-    """Return a tensor's shape, dtype and device, for an error message."""
-    return f"{tuple(z.shape)} {z.dtype} on {z.device}"
 
 
 class _BestIterates:

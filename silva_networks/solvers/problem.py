@@ -1,7 +1,7 @@
 """A differentiable solve, and the hook through which an audit sees it."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -9,13 +9,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from ..field import Map
+from ..direct import with_direct_calls
+from ..field import Field, Map
+from ..rowwise import Rowwise, WithArguments
 from ..samples import Leading, Samples
 from . import tolerances
 from .backward import attach_adjoint
 from .config import SolverConfig
 from .iterate import iterate
 from .result import ConvergenceWarning, SolverResult, Status
+from .retirement import Retirement, can_retire
 from .updates.picard import damped_step
 
 
@@ -31,7 +34,8 @@ class Problem:
 
     def run(self) -> SolverResult:
         """Return the solution, whose state has the gradient that `config.backward_mode` names."""
-        f, config, mode = self.f, self.config, self.config.backward_mode
+        config, mode = self.config, self.config.backward_mode
+        f = with_direct_calls(self.f) if isinstance(self.f, Field) else self.f
         recording = torch.is_grad_enabled()
         unroll = mode == "unrolled" and config.update_rule.differentiable
 
@@ -42,9 +46,11 @@ class Problem:
                     z = damped_step(z, f(z.clone()), damping)
             return z
 
+        # A row's gradient through the steps may still be growing when its state has settled.
+        retirement = None if recording and unroll else self._retirement(f)
         with torch.set_grad_enabled(recording and unroll):
             z0 = self.z0 if unroll else self.z0.detach()
-            result = iterate(f, z0, config, self.samples, finish)
+            result = iterate(f, z0, config, self.samples, finish, retirement)
         if unroll and not _too_short_to_unroll(result):
             result.info["backward_mode"] = "unrolled"
         elif mode in ("jfb", "phantom"):
@@ -52,8 +58,18 @@ class Problem:
         else:
             result.info["backward_mode"] = "implicit" if mode == "unrolled" else mode
             if recording:
-                result.z = attach_adjoint(f, result, config, self.samples)
+                order = retirement.order if retirement else None
+                result.z = attach_adjoint(f, result, config, self.samples, order)
         return result
+
+    def _retirement(self, f: Map) -> Retirement | None:
+        """Return what leaves out the rows that have settled, if this solve is to do so."""
+        wanted = self.config.retire_settled
+        if wanted is None:
+            wanted = self.owner is None or self.config.tol <= tolerances.LOOSEST_RETIRING_TOL
+        if wanted and isinstance(f, Rowwise) and can_retire(self.z0, self.config, self.samples):
+            return Retirement(f, self.z0.detach(), self.config)
+        return None
 
     def _final_steps(self, out_of_budget: bool) -> tuple[int, float]:
         """Return how many plain steps follow the solver's own, and their damping.
@@ -116,9 +132,7 @@ def solve(
         owner: The layer that poses the problem, for an observer to name.
         reengage: Overrides `config.reengage`.
     """
-    if not isinstance(z0, Tensor) or not z0.is_floating_point():
-        kind = z0.dtype if isinstance(z0, Tensor) else type(z0).__name__
-        raise TypeError(f"z0 must be a floating-point tensor, not {kind}")
+    _check_start(z0)
     if reengage is not None and reengage != config.reengage:
         config = replace(config, reengage=reengage)
     problem = Problem(f, z0, config, samples, owner)
@@ -134,8 +148,20 @@ def solve(
     return result
 
 
+def _check_start(z0: object) -> None:
+    """Raise TypeError unless `z0` can be a first iterate."""
+    if not isinstance(z0, Tensor) or not z0.is_floating_point():
+        kind = z0.dtype if isinstance(z0, Tensor) else type(z0).__name__
+        raise TypeError(f"z0 must be a floating-point tensor, not {kind}")
+
+
 def fixed_point(
-    f: Map, z0: Tensor, config: SolverConfig | None = None, batch_dims: int | None = None
+    f: Callable[..., Tensor],
+    z0: Tensor,
+    config: SolverConfig | None = None,
+    batch_dims: int | None = None,
+    *,
+    args: Sequence[Tensor] | None = None,
 ) -> SolverResult:
     """Return the solution of z = f(z), with a gradient to every tensor that f uses.
 
@@ -147,20 +173,37 @@ def fixed_point(
         z0: The first iterate, a floating-point tensor of any shape.
         config: The solver and its settings; `SolverConfig()` by default.
         batch_dims: How many leading axes index independent samples, each with its own stopping
-            test; `config.anderson_batch_dims` by default.
+            test; `config.anderson_batch_dims` by default, and at least 1 with `args`.
+        args: Tensors with a row for each sample, for a transition `f(z, *args)`. Giving them says
+            that f treats each row by itself and holds nothing else for each row, such as a dropout
+            mask. f is then called on only the rows that have not settled, of z and of `args`.
     """
     config = config or SolverConfig()
-    batch_dims = config.anderson_batch_dims if batch_dims is None else batch_dims
-    return solve(f, z0, config, Leading(getattr(z0, "shape", torch.Size()), batch_dims))
+    if batch_dims is None:
+        batch_dims = max(config.anderson_batch_dims, 0 if args is None else 1)
+    _check_start(z0)
+    samples = Leading(z0.shape, batch_dims)
+    if args is not None:
+        if batch_dims == 0:
+            raise ValueError("args have a row for each sample, so batch_dims cannot be 0")
+        f = WithArguments(f, args, z0)
+    return solve(f, z0, config, samples)
 
 
 def _with_solver(solver: str) -> Callable[..., SolverResult]:
     """Return `fixed_point` with its solver fixed."""
 
     def run(
-        f: Map, z0: Tensor, config: SolverConfig | None = None, batch_dims: int | None = None
+        f: Callable[..., Tensor],
+        z0: Tensor,
+        config: SolverConfig | None = None,
+        batch_dims: int | None = None,
+        *,
+        args: Sequence[Tensor] | None = None,
     ) -> SolverResult:
-        return fixed_point(f, z0, replace(config or SolverConfig(), solver=solver), batch_dims)
+        return fixed_point(
+            f, z0, replace(config or SolverConfig(), solver=solver), batch_dims, args=args
+        )
 
     run.__name__ = run.__qualname__ = solver
     run.__doc__ = f"Return what `fixed_point` does with solver={solver!r}, whatever `config` names."

@@ -33,6 +33,13 @@ def whole_norm(state: Tensor) -> float:
     return row_norms(flat).item()
 
 
+def wanted_residuals(scale: Tensor, config: SolverConfig) -> Tensor:
+    """Return the residual that `config` asks of each sample, given what it is relative to."""
+    if config.stop_mode == "relative":
+        return config.tol * scale
+    return (max(config.tol, tolerances.SMALL_STATE_TOLERANCE) * scale).clamp_(max=config.tol)
+
+
 class ResidualScale:
     """What each sample's residual is relative to: |f(z)|, or |z0| if the state is going to zero.
 
@@ -91,10 +98,15 @@ class Progress:
         self._eps, self._floor = torch.finfo(z0.dtype).eps, rounding_floor(z0.dtype)
         self._size = self._peak = self._judge_below = 0.0
         self._steps_since_best = 0
+        self._must_judge = self._accepts_floor = False
         self.best = math.inf
         self.residuals: list[float] = []
         self.relative: Tensor | None = None
         self.settled: Tensor | None = None
+
+    def judge_next(self, accept_floor: bool) -> None:
+        """Have the samples of the next iterate judged, whatever its whole residual."""
+        self._must_judge, self._accepts_floor = True, accept_floor
 
     def observe(self, fz: Tensor, residual: Tensor, *, last: bool = False) -> Status | None:
         """Return the status if the solve should stop at this iterate, as it must at the `last`."""
@@ -104,21 +116,32 @@ class Progress:
         if len(self.residuals) % tolerances.SIZE_REFRESH_STEPS == 0 or last:
             self._size = whole_norm(fz)
             self._judge_below = self._largest_converged_residual()
-        self.residuals.append(total)
-        self._steps_since_best = 0 if total < self.best else self._steps_since_best + 1
+        self.note(total)
         self.settled = None
         finite = math.isfinite(total)
-        if finite:
-            self.best, self._peak = min(self.best, total), max(self._peak, total)
-        stalled = self._steps_since_best >= tolerances.STALL_STEPS and (
+        stalled = self.is_stagnant and (
             total <= tolerances.STALE_SIZE_MARGIN * self._floor * self._size or not finite
         )
-        if total > self._judge_below and finite and not (stalled or last):
+        accept_floor = stalled or last or self._accepts_floor
+        if total > self._judge_below and finite and not (accept_floor or self._must_judge):
             return None
-        status = self._judge_samples(fz, residual, accept_floor=stalled or last)
+        self._must_judge = self._accepts_floor = False
+        status = self._judge_samples(fz, residual, accept_floor)
         if status is None and last:
             status = self._unconverged_status()
         return status
+
+    def note(self, total: float) -> None:
+        """Add an iterate's residual over the whole state, and judge nothing."""
+        self.residuals.append(total)
+        self._steps_since_best = 0 if total < self.best else self._steps_since_best + 1
+        if math.isfinite(total):
+            self.best, self._peak = min(self.best, total), max(self._peak, total)
+
+    @property
+    def is_stagnant(self) -> bool:
+        """Whether the residual has stopped falling."""
+        return self._steps_since_best >= tolerances.STALL_STEPS
 
     def _largest_converged_residual(self) -> float:
         """Return a whole-state residual above which some sample must miss its tolerance."""
@@ -133,13 +156,9 @@ class Progress:
         No tolerance is taken to be below one rounding of the state, eps / 2, or with
         `accept_floor` below the dtype's rounding floor.
         """
-        tol = self._config.tol
         norms, sizes = self._samples.norms(residual), self._samples.norms(fz)
         scale = self._scale(sizes)
-        if self._config.stop_mode == "relative":
-            wanted = tol * scale
-        else:
-            wanted = (max(tol, tolerances.SMALL_STATE_TOLERANCE) * scale).clamp_(max=tol)
+        wanted = wanted_residuals(scale, self._config)
         reachable = torch.maximum(wanted, (self._floor if accept_floor else self._eps / 2) * scale)
         self.relative = norms / scale.clamp(min=tolerances.SMALLEST_SCALE)
         # A non-finite sample compares as false here, so the others go on without it.

@@ -38,6 +38,26 @@ STALE_SIZE_MARGIN = 2
 # times. x is capped, since that sample may converge much faster than the whole.
 MAX_EXCESS = 1e4
 
+# --- Leaving out the rows that have settled ---
+
+# The loosest `tol` at which a layer does so unasked. A row that is left out stops at `tol`, where
+# it would have gone on with the slowest, so at a looser one a stored model's outputs would move.
+LOOSEST_RETIRING_TOL = 1e-5
+# In a state of fewer elements, the time goes to calling the kernels, whatever the number of rows.
+LEAST_RETIRING_STATE = 2**13
+# Rows are left out when this share of them has settled, since gathering the rest costs a step,
+RETIRING_SHARE = 0.25
+# and when they have at least this many elements.
+LEAST_RETIRED = 2**11
+# A row has settled at this share of its tolerance. Kernels round differently for another number of
+# rows, and it must still meet the tolerance when the whole state is judged.
+RETIRING_MARGIN = 0.95
+# The implicit gradient is solved apart for cohorts of rows, which end at these shares of the order
+# in which they settled. The slowest cohort is small, as it needs the most steps.
+COHORT_ENDS = (0.6, 0.9)
+# The cohorts are trusted if their residual is within this factor of the whole state's.
+COHORT_RESIDUAL_FACTOR = 2
+
 # --- Diverged, or only unfinished ---
 
 # A state this many times its start plus its largest residual was built up by many steps. If r
@@ -71,6 +91,18 @@ LEAST_RIDGE_IN_TINY = 1e4
 # Broyden fades out an update when the cosine of s and H y is below about this. The update divides
 # by that cosine, and would throw the sample far away.
 LEAST_SECANT_COSINE = 0.02
+
+# --- Pooled ---
+
+# The steps after which the shared map is first fitted: by then the fast directions have died out.
+FIRST_POOLED_FIT = 4
+# The ridge of that fit, for differences of length 1. Samples differ, so a direction that few
+# differences span gets only part of its correction. Five times less overshot on trained layers.
+POOLED_RIDGE = 0.1
+# The most differences in a fit, whose cost grows with their cube.
+MOST_POOLED_DIFFERENCES = 256
+# A difference of this many eps of a typical state counts half, as much of it is rounding.
+POOLED_NOISE_IN_EPS = 8
 
 # --- Gradients ---
 

@@ -4,7 +4,7 @@ import torch
 from silva_networks import SolverConfig, fixed_point
 from silva_networks.solvers import ConvergenceWarning
 
-SOLVERS = ["picard", "anderson", "broyden"]
+SOLVERS = ["picard", "anderson", "broyden", "pooled"]
 
 
 class Problem:

@@ -10,8 +10,9 @@ from silva_networks import SolverConfig, Status, anderson, broyden, fixed_point,
 from silva_networks.samples import Grouped
 from silva_networks.solvers import ConvergenceWarning, solve
 
-SOLVERS = ["picard", "anderson", "broyden"]
+SOLVERS = ["picard", "anderson", "broyden", "pooled"]
 every_solver = pytest.mark.parametrize("solver", SOLVERS)
+every_solver_but_pooled = pytest.mark.parametrize("solver", ["picard", "anderson", "broyden"])
 
 
 def affine(radius, count=6, width=12, dtype=torch.float64, scale=1.0):
@@ -111,7 +112,7 @@ def test_one_nan_sample_leaves_the_others_solved(solver):
     assert relative(result.z[healthy], exact[healthy]) < 1e-5
 
 
-@every_solver
+@every_solver_but_pooled
 def test_an_unfinished_sample_does_not_depend_on_its_batch(solver):
     weight, x = torch.randn(8, 8).double() / 3, torch.randn(5, 8).double()
     config = SolverConfig(solver, 10, alpha=0.2)
@@ -122,7 +123,7 @@ def test_an_unfinished_sample_does_not_depend_on_its_batch(solver):
     assert relative(state(x[:1]), state(x)[:1]) < 1e-9
 
 
-@every_solver
+@every_solver_but_pooled
 def test_graphs_of_unequal_size_are_solved_apart(solver):
     ids, x = torch.tensor([7, 2, 7, 7, 2, 9]), torch.randn(6, 3).double()
     mixing = (ids[:, None] == ids).double() * torch.randn(6, 6) / 3

@@ -122,6 +122,7 @@ def test_each_rule_states_its_properties():
         ("picard", True, False, False),
         ("anderson", False, True, False),
         ("broyden", False, True, True),
+        ("pooled", False, True, False),
         ("MyBroyden", False, True, True),
         ("unrolled momentum", True, True, False),
         ("Faulty", False, False, False),

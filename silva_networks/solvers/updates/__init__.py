@@ -6,10 +6,11 @@ from .anderson import Anderson
 from .base import Update
 from .broyden import Broyden
 from .picard import Picard
+from .pooled import Pooled
 
-__all__ = ["UPDATES", "Anderson", "Broyden", "Picard", "Update", "update_rule"]
+__all__ = ["UPDATES", "Anderson", "Broyden", "Picard", "Pooled", "Update", "update_rule"]
 
-UPDATES: dict[str, type[Update]] = {rule.name: rule for rule in (Picard, Anderson, Broyden)}
+UPDATES: dict[str, type[Update]] = {rule.name: rule for rule in (Picard, Anderson, Broyden, Pooled)}
 """The built-in rules, by name."""
 
 

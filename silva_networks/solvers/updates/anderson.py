@@ -1,5 +1,7 @@
 """Anderson acceleration, one least-squares problem a sample."""
 
+from typing import Self
+
 import torch
 from torch import Tensor
 
@@ -33,6 +35,7 @@ class Anderson(Update):
     _steps = 0
     _r: Tensor
     _g: Tensor
+    _weights: Tensor | None = None  # The c of the latest step, (samples, depth), if it mixed.
 
     def step(self, z: Tensor, fz: Tensor, residual: Tensor) -> Tensor:
         """Return a plain step and a mixed one in turn, after a first step that is plain."""
@@ -51,24 +54,44 @@ class Anderson(Update):
             if self._steps % tolerances.SIZE_REFRESH_STEPS == _MIXING_PERIOD:
                 self._refresh_noise(g)
             mixing = self._steps % _MIXING_PERIOD == 0
+            self._weights = None
             following = self.samples.join(self._mix(r, g) if mixing else g)
         self._r, self._g = r, g
         self._steps += 1
         return following
 
+    def take(self, rows: Tensor) -> Self:
+        """Return a copy that goes on with these rows alone, and with their history."""
+        part = super().take(rows)
+        if self._steps:
+            held = (self._r, self._g, self._noise, self._dr, self._dg)
+            part._r, part._g, part._noise, dr, dg = (self._rows_of(each, rows) for each in held)
+            part._hold(dr, dg)
+        return part
+
+    def _rows_of(self, held: Tensor, rows: Tensor) -> Tensor:
+        """Return the part of a tensor of the history that belongs to these rows."""
+        return held.index_select(0, rows)
+
     def _start(self, r: Tensor, depth: int) -> None:
-        """Allocate the ring buffers, and the views of them that each step uses."""
+        """Allocate the ring buffers."""
         count, width = r.shape
         dtype = algebra_dtype(r)
         # The residual rides in a last row, so one product gives the Gram matrix and its right side.
-        self._dr = r.new_zeros(count, depth + 1, width, dtype=dtype)
-        self._dg = r.new_zeros(count, depth, width, dtype=dtype)
+        dr = r.new_zeros(count, depth + 1, width, dtype=dtype)
+        self._hold(dr, r.new_zeros(count, depth, width, dtype=dtype))
+        self._noise = dr.new_zeros(count, 1)
+        least_ridge = tolerances.LEAST_RIDGE_IN_EPS * torch.finfo(dtype).eps
+        self._ridge_factor = 1 + max(self.config.ridge, least_ridge)
+
+    def _hold(self, dr: Tensor, dg: Tensor) -> None:
+        """Keep these ring buffers, and the views of them that each step uses."""
+        count, depth, _ = dg.shape
+        self._dr, self._dg = dr, dg
         self._dr_slots, self._dg_slots = self._dr.unbind(1), self._dg.unbind(1)
         self._products = self._dr.new_empty(count, depth + 1, depth + 1)
         self._gram, self._right = self._products[:, :-1, :-1], self._products[:, -1, :-1]
         self._diagonal = self._gram.diagonal(dim1=1, dim2=2)
-        least_ridge = tolerances.LEAST_RIDGE_IN_EPS * torch.finfo(dtype).eps
-        self._ridge_factor = 1 + max(self.config.ridge, least_ridge)
 
     def _refresh_noise(self, g: Tensor) -> None:
         """Set the absolute ridge to the square of g's rounding, so that noise gets no weight."""
@@ -83,5 +106,6 @@ class Anderson(Update):
         torch.add(self._noise, self._diagonal, alpha=self._ridge_factor, out=self._diagonal)
         weights = torch.linalg.solve_ex(self._gram, self._right)[0].nan_to_num_(0, 0, 0)
         # The solver's result is column-major, on which bmm falls back to a loop over samples.
-        correction = torch.bmm(weights.contiguous().unsqueeze(1), self._dg).squeeze(1)
+        self._weights = weights.contiguous()
+        correction = torch.bmm(self._weights.unsqueeze(1), self._dg).squeeze(1)
         return torch.sub(g, correction, out=correction).to(g.dtype)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -49,6 +50,9 @@ class Update(ABC):
     reengages: ClassVar[bool] = False
     """Whether a layer ends an unfinished solve with one plain step, under `config.reengage`."""
 
+    keeps_samples_apart: ClassVar[bool] = True
+    """Whether a sample's steps ignore its batch mates. It is trusted only of the built-in rules."""
+
     inverse: InverseEstimate | None = None
     """The estimate of (I - J)^-1 so far, for a rule that `estimates_inverse`."""
 
@@ -68,6 +72,12 @@ class Update(ABC):
 
         All four tensors have the state's shape, and the same dtype.
         """
+
+    def take(self, rows: Tensor) -> Self:
+        """Return a copy that goes on with these rows alone. Only built-in rules are asked."""
+        part = copy.copy(self)
+        part.samples = Leading(torch.Size((len(rows), *self.samples.shape[1:])), 1)
+        return part
 
 
 def algebra_dtype(residual_rows: Tensor) -> torch.dtype:

@@ -1,6 +1,7 @@
 """Broyden's method with limited memory, one secant model a sample."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -48,6 +49,8 @@ class Broyden(Update):
     estimates_inverse = True
 
     _updates = 0
+    _z: Tensor
+    _r: Tensor
 
     def step(self, z: Tensor, fz: Tensor, residual: Tensor) -> Tensor:
         """Return z + H r, once H has learnt from the last step."""
@@ -61,6 +64,16 @@ class Broyden(Update):
             step = self._secant_step(self.inverse, rows, r).to(r.dtype)
         self._z, self._r = rows, r
         return self.samples.join(rows + step)
+
+    def take(self, rows: Tensor) -> Self:
+        """Return a copy that goes on with these rows alone, and with what it has learnt of them."""
+        part, inverse = super().take(rows), self.inverse
+        assert inverse is not None
+        part._z, part._r = self._z[rows], self._r[rows]
+        part.inverse = InverseEstimate(
+            inverse.alpha, inverse.u[rows], inverse.v[rows], part.samples
+        )
+        return part
 
     def _secant_step(self, inverse: InverseEstimate, z: Tensor, r: Tensor) -> Tensor:
         """Return H r, (samples, width), having updated H in place."""
