@@ -25,7 +25,7 @@ _INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
 # this close together count as one, so that the second does not cut the clean-up short.
 _SAME_INTERRUPT_SECONDS = 0.5
 # These answer so fast that a fork would show.
-_WITHOUT_A_MODEL = ("--help", "-h", "--version", "explain")
+_WITHOUT_A_MODEL = ("--help", "-h", "--version", "explain", "compare")
 _PR_SET_PDEATHSIG = 1  # From Linux's <sys/prctl.h>.
 
 # Memory that both processes share: the exit code that the command chose, plus 1; or 0 until then.

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .answers import Metric
     from .api import audit, audit_fixed_point
+    from .batch.compare import Comparison, compare
     from .capture.adapter import Adapter
     from .capture.marked import mark
     from .capture.recorder import Recorder
@@ -32,6 +33,7 @@ __all__ = [
     "Adapter",
     "AuditError",
     "Case",
+    "Comparison",
     "Evidence",
     "Finding",
     "Format",
@@ -52,6 +54,7 @@ __all__ = [
     "audit",
     "audit_fixed_point",
     "blame",
+    "compare",
     "finding",
     "mark",
     "penalise",
@@ -63,6 +66,7 @@ _HOMES = {
     "Adapter": ".capture.adapter",
     "AuditError": ".errors",
     "Case": ".rules.rule",
+    "Comparison": ".batch.compare",
     "Evidence": ".report.record",
     "Finding": ".report.document",
     "Format": ".render.formats",
@@ -83,6 +87,7 @@ _HOMES = {
     "audit": ".api",
     "audit_fixed_point": ".api",
     "blame": ".rules.findings",
+    "compare": ".batch.compare",
     "finding": ".rules.findings",
     "mark": ".capture.marked",
     "penalise": ".engine.repair.penalise",
