@@ -23,7 +23,8 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
             return [finding("pass", f"{text}.", checked=checked)]
         return [nothing_to_judge(f"{text} within f. Mixing before the solve could not be checked.")]
     within = point.sample_unit != "row" and not coupling.before_solve
-    text = f"Changing a sample's batch mates moves its f(z) by {number(coupling.size)} (relative). "
+    size = number(coupling.size)
+    text = f"Changing the other samples in a batch moves a sample's f(z) by {size} (relative). "
     text += "So each batch is audited as one sample." if within else "They mix before the solve."
     remedy = Remedy(
         "Use per-sample statistics (LayerNorm, GroupNorm), or pass `batch` to a pooling branch.",
@@ -39,14 +40,15 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
 RULE = Rule(
     name="coupled-samples",
     severity="warn",
-    summary="A sample depends on its batch mates",
-    meaning="One sample's result depends on its batch mates, where rows are meant to be "
-    "independent. The nodes of one graph may interact; different graphs may not.",
+    summary="A sample depends on others in its batch",
+    meaning="One sample's result depends on the other samples in its batch, so the same input "
+    "can get different answers. The nodes of one graph may interact, but different graphs may "
+    "not.",
     formula="changing or removing some samples changes `f(z)` for another.",
     causes=(
-        "A mean, softmax or attention over the batch axis.",
-        "BatchNorm without running statistics.",
-        "A `SILVALayer` with its default mean field, on a plain batch.",
+        "A mean, a softmax or an attention layer runs over the batch axis.",
+        "BatchNorm has no running statistics, and so uses those of the batch.",
+        "A `SILVALayer` with its default global branch gets a plain batch.",
     ),
     cures=(
         "Normalise each sample by itself.",

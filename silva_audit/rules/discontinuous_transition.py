@@ -16,7 +16,10 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
     jumping = {i: size for i, size in by_sample(jumps.size, jumps.samples).items() if size > 0}
     if not jumping:
         return [finding("pass", f"No jump of f was found {reach}.", checked=checked)]
-    text = f"f jumps by up to {{worst}} (relative) {reach} in {{samples}}, which J does not show."
+    text = (
+        f"f jumps by up to {{worst}} (relative) {reach} in {{samples}}. A hard choice, such as "
+        "top-k, flips there."
+    )
     remedy = "Make the choice once from the input, before the solve, or replace it with a softmax."
     return [blame("warn", jumping, checked, text, where=jumps.where, remedy=remedy)]
 
@@ -25,12 +28,18 @@ RULE = Rule(
     name="discontinuous-transition",
     severity="warn",
     summary="A hard choice flips near the fixed point",
-    meaning="A hard choice in `f` flips near the fixed point, so `J` is not the whole story: the "
-    "solve may cycle, and a tiny change of input may move the output far.",
-    formula="bisection of a random line through the state, within 1% of it, ends on a jump of more "
-    "than 1e-4 of `|f(z)|`. Kinks such as ReLU's do not count.",
-    causes=("Top-k, kNN, argmax, sign or rounding of the state, as in `DynamicChannelLocal`.",),
-    cures=("Build the graph or routing from the input, once.", "Use a soft choice."),
+    meaning="`f` makes a hard choice that flips near the fixed point. The radius cannot show "
+    "such a jump. The solve may cycle, and a tiny change of the input may move the output far.",
+    formula="a search along random lines within 1% of the state finds a jump of more than 1e-4 "
+    "of `|f(z)|`. Kinks such as ReLU's do not count.",
+    causes=(
+        "`f` applies top-k, nearest neighbours, argmax, a sign or rounding to the state, as "
+        "`DynamicChannelLocal` does.",
+    ),
+    cures=(
+        "Choose the graph or the routing once, from the input.",
+        "Use a soft choice, such as a softmax.",
+    ),
     needs=("jumps",),
     judge_point=judge,
     presumes_equilibrium=True,

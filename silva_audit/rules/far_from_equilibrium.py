@@ -40,7 +40,7 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
         lacking = "distance" if point.distance[absent[0]] is None else "local_distance"
         problem = not_measured(point, lacking, absent)
     elif not distances:
-        return [nothing_to_judge("No sample has a small residual to begin with.")]
+        return [nothing_to_judge("No sample has converged, so there is no distance to check.")]
     else:
         worst = max(distances.values())
         text = (
@@ -84,8 +84,8 @@ def _faults(point: Point, settings: Settings, distances: dict[int, float]) -> It
     for laggard in point.laggards[:1]:
         if laggard.place and laggard.sample in behind:
             furthest = (
-                f" Furthest behind, at {number(laggard.distance)}, is {laggard.place} of sample "
-                f"{laggard.sample}."
+                f" The furthest is {laggard.place} of sample {laggard.sample}, at "
+                f"{number(laggard.distance)}."
             )
     is_stuck = bool(far.keys() & stuck.keys())
     yield _Fault(far, text + furthest, limit, Remedy(IN_FLOAT32) if is_stuck else remedy)
@@ -98,8 +98,8 @@ def _faults(point: Point, settings: Settings, distances: dict[int, float]) -> It
 
     if entries := point.small_entries:
         text = (
-            "The residual is small, but some entries of the state that the outputs rest on are "
-            "unfinished in {samples}. Finishing them moves the outputs by up to {worst} (relative)."
+            "The residual is small, but some entries of the state are still moving in {samples}. "
+            "Letting them finish moves the outputs by up to {worst} (relative)."
         )
         moved = _above(by_sample(entries.output_change, entries.samples), local_limit)
         yield _Fault(moved, text, local_limit, remedy)
@@ -120,21 +120,25 @@ RULE = Rule(
     name="far-from-equilibrium",
     severity="fail",
     summary="A small residual hides a large distance",
-    meaning="The residual is small, and yet the state is not at its fixed point. With an "
-    "eigenvalue at 0.999, a residual of 1e-4 can leave it 10% away. And a sample's norm can hide "
-    "one token, a small part of a tuple, or a signal on a large offset.",
-    formula="the residual is within its limit, but `|(I - J)^-1 r| / |f(z)|` is above "
-    f"{tol.DISTANCE_FACTOR} times `max-residual`; or one token, node, pixel or part is "
-    f"{tol.DISTANCE_FACTOR * tol.LOCAL_FACTOR} times `max-residual` away; or finishing the entries "
-    "that are behind moves the outputs by that much. In half precision the first limit rises to "
-    "twice the distance that more steps can reach, but not above "
+    meaning="The residual is small, and yet the state is not at its fixed point. A slow solve "
+    "takes small steps even when it has far to go: with an eigenvalue at 0.999, a residual of "
+    "1e-4 can leave it 10% away. A sample's residual can also hide one unfinished token, a small "
+    "part of a tuple, or a signal on a large offset.",
+    formula="the residual is within its limit, but the estimated distance to the fixed point is "
+    f"above {tol.DISTANCE_FACTOR} times `max-residual`. It also fails if one token, node, pixel "
+    f"or part is {tol.DISTANCE_FACTOR * tol.LOCAL_FACTOR} times `max-residual` away, or if "
+    "finishing the slow entries moves the outputs by that much. In half precision the first "
+    "limit rises to twice the distance that more steps can reach, but not above "
     f"{tol.LARGEST_EXCUSED_DISTANCE:.0%}.",
     causes=(
-        "An eigenvalue of `J` near 1.",
-        "Damping or a skip connection hidden inside `f`.",
-        "A stopping test on the norm of a state whose pieces differ in size or speed.",
+        "`J` has an eigenvalue near 1.",
+        "`f` has damping or a skip connection inside it, which makes its steps small.",
+        "The solver tests the norm of the whole state, whose pieces differ in size or speed.",
     ),
-    cures=("Tighten `tol`.", "Use Anderson or Broyden, which are quick along a few slow modes."),
+    cures=(
+        "Tighten `tol`.",
+        "Use Anderson or Broyden, which are quick where only a few directions are slow.",
+    ),
     needs=("residual", "distance", "local_distance", "small_entries", "precision"),
     judge_point=judge,
     presumes_equilibrium=True,

@@ -2,7 +2,7 @@
 
 from ..report.document import Finding
 from ..report.point import Point
-from ..report.wording import number, sentence
+from ..report.wording import count, number, sentence
 from ..settings import Settings
 from . import tolerances as tol
 from .findings import finding
@@ -41,7 +41,9 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
         remedies.append("Raise the backward solver's iteration budget.")
     if unreached:
         names = ", ".join(unreached[:5]) + (", ..." if len(unreached) > 5 else "")
-        sentences.append(f"No gradient reaches {len(unreached)} trainable parameter(s): {names}.")
+        sentences.append(
+            f"No gradient reaches {count(len(unreached), 'trainable parameter')}: {names}."
+        )
         remedies.append("Connect those parameters to the output, or freeze them.")
     if not sentences:
         return []
@@ -63,15 +65,18 @@ RULE = Rule(
     name="gradient-mismatch",
     severity="warn",
     summary="The training gradient is not the exact one",
-    meaning="The gradient that the model trains with is not the exact implicit one. Both are taken "
-    "in train mode, for one random cotangent of the state, over the parameters of `f`.",
-    formula=f"their cosine is below {tol.LEAST_COSINE}, their sizes differ more than "
-    f"{tol.LARGEST_SIZE_RATIO:g} times, the backward solve leaves a residual above 1e-3, the "
-    "gradient is not finite, the backward pass raises, or a trainable parameter gets none.",
+    meaning="The gradient that the model trains with differs from the implicit gradient, which "
+    "is the exact gradient of the fixed point. The audit compares the two in train mode, over "
+    "the parameters of `f`, for a random linear loss on the state.",
+    formula=f"the cosine between them is below {tol.LEAST_COSINE}, or one is more than "
+    f"{tol.LARGEST_SIZE_RATIO:g} times the size of the other. It also warns if the backward solve "
+    "leaves a residual above 1e-3, the gradient is not finite, the backward pass raises an "
+    "error, or a trainable parameter gets no gradient.",
     causes=(
-        "A one-step, phantom or truncated gradient, with a radius near 1.",
-        "Too few backward iterations.",
-        "A solve under `no_grad` with no step to attach the gradient.",
+        "The gradient runs through only a few steps, as a phantom gradient does, and the radius "
+        "is near 1.",
+        "The backward solve has too few iterations.",
+        "The solve runs under `no_grad`, and no step after it attaches a gradient.",
     ),
     cures=('Use `backward_mode="implicit"`, or more phantom steps.', "Raise `backward_max_iter`."),
     needs=("gradient", "unreached"),

@@ -19,7 +19,7 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
         return []
     limit = min(IDLE_SHARE, settings.max_residual)
     if idleness.spread is not None and idleness.spread <= limit:
-        text = "Every input ends at the same state, so the loop passes nothing of it on."
+        text = "Every input ends at the same state, so the result does not depend on the input."
         remedy = "Add the input to the state inside f, at every step, or make f less contractive."
         return [finding("warn", text, remedy, value=idleness.spread, limit=limit)]
     if idleness.later_steps is not None and idleness.later_steps <= limit:
@@ -57,16 +57,20 @@ RULE = Rule(
     name="idle-loop",
     severity="warn",
     summary="The loop does nothing, or forgets the input",
-    meaning="The solve converges, but for a poor reason: the model is one feed-forward layer, or "
-    "its state is a constant.",
-    formula=f"in every sample, f's later results differ from its first by under {IDLE_SHARE:g} of "
-    "the first step, any damping aside; or f is the identity; or the samples end within rounding "
-    f"of each other, or under {IDLE_SHARE:g} as far apart as they began and still closing in.",
+    meaning="The solve converges, but the loop is of no use. Either one step would do, so that "
+    "the model is a feed-forward layer, or every input ends at the same state.",
+    formula="`f` returns the state unchanged, or its later results differ from its first by "
+    f"under {IDLE_SHARE:g} of the first step in every sample, damping aside. It also warns if all "
+    f"samples end within rounding of each other, or under {IDLE_SHARE:g} times as far apart as "
+    "they began and still closing in.",
     causes=(
-        "A penalty, weight decay or a gate has shrunk the feedback to nothing.",
-        "The input only sets the start, which a contraction forgets.",
+        "A penalty, weight decay or a gate has shrunk the effect of the state on `f` to nothing.",
+        "The input only sets the starting state, which a converging loop forgets.",
     ),
-    cures=("Weaken the penalty on the feedback.", "Add the input to the state at every step."),
+    cures=(
+        "Weaken the penalty or the weight decay on `f`.",
+        "Add the input to the state at every step.",
+    ),
     needs=("idleness",),
     judge_point=judge,
 )

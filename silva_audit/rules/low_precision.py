@@ -49,14 +49,20 @@ RULE = Rule(
     name="low-precision",
     severity="warn",
     summary="Half precision keeps the solve from its fixed point",
-    meaning="As it really runs, under its own autocast or with a state in half precision, the "
-    "model ends far from the fixed point that float32 finds. Small steps round away, so more do "
-    "not help.",
-    formula=f"that relative distance is above {tol.DISTANCE_FACTOR} times `max-residual`, and "
-    "above two roundings of the dtype (1.6% in bfloat16). Above "
+    meaning="Under its own autocast, or with a state in half precision, the model ends far from "
+    "the fixed point that float32 finds. Small steps are rounded away, so more of them do not "
+    "help.",
+    formula=f"the relative distance between the two is above {tol.DISTANCE_FACTOR} times "
+    "`max-residual`, and above two roundings of the dtype (1.6% in bfloat16). Above "
     f"{tol.LARGEST_EXCUSED_DISTANCE:.0%}, `far-from-equilibrium` fails too.",
-    causes=("Heavy damping or a radius near 1, under bfloat16 or float16.",),
-    cures=("Keep the state and its update in float32.", "Take larger steps."),
+    causes=(
+        "The solve runs in bfloat16 or float16, and heavy damping or a radius near 1 makes its "
+        "steps small.",
+    ),
+    cures=(
+        "Keep the state and its update in float32.",
+        "Take larger steps, by raising `alpha`.",
+    ),
     needs=("precision",),
     judge_point=judge,
     presumes_equilibrium=True,

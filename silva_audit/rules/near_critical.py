@@ -67,12 +67,15 @@ RULE = Rule(
     name="near-critical",
     severity="warn",
     summary="Stable, but very near the limit",
-    meaning="The point is stable, but so near the limit that the iteration budget or the implicit "
-    "gradient is in doubt.",
-    formula=f"the margin `(1 - damped radius) / alpha` is below {tol.CRITICAL_MARGIN}; or, under "
-    f"a solver that is not accelerated, below {tol.BUDGET_MARGIN:g} with `radius ** max_iter` "
-    f"above {tol.DISTANCE_FACTOR} times `max-residual`.",
-    causes=("Training tends to push the radius towards 1, since that buys effective depth.",),
+    meaning="The fixed point is stable, but only just. The solve is then slow, so other inputs "
+    "may need more steps than it has, and small errors grow large in the implicit gradient.",
+    formula=f"the margin `(1 - damped radius) / alpha` is below {tol.CRITICAL_MARGIN}. Under a "
+    f"solver that is not accelerated, it also warns if the margin is below {tol.BUDGET_MARGIN:g} "
+    f"and `radius ** max_iter` is above {tol.DISTANCE_FACTOR} times `max-residual`.",
+    causes=(
+        "Training tends to push the radius towards 1, since a slower loop acts as a deeper "
+        "network.",
+    ),
     cures=(
         "Train with `hutchinson_jacobian_norm` as a penalty.",
         "Use Anderson or Broyden, and raise `max_iter`.",

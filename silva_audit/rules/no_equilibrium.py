@@ -17,7 +17,7 @@ _FIXED_DEPTH = ' If its depth is meant to be fixed, set expect = "fixed-depth".'
 _STAY_IN_TORCH = " If not, keep the work in torch, without .item() or .numpy(), or waive this rule."
 _WITHOUT_HAZARDS = (
     "Turn noise off in eval mode, or draw it once, before the loop. Replace a BatchNorm that the "
-    "rounds share with nn.GroupNorm or nn.LayerNorm. If it is as meant, waive this rule."
+    "rounds share with nn.GroupNorm or nn.LayerNorm. If it is intended, waive this rule."
 )
 
 
@@ -53,7 +53,7 @@ def judge(case: Case) -> list[Finding]:
     if not findings and not case.points:
         text = "No equilibrium was found: nothing in the forward pass solves z = f(z, x)."
         for loop in case.loops[:_NAMED_LOOPS]:
-            text += f" The loop at {loop.place} is no solve: {loop.reason}."
+            text += f" The loop at {loop.place} is not a solve: {loop.reason}."
         return [finding("unmeasured", text, _REMEDY)]
     for loop in case.loops:
         if loop.reason == IGNORES_INPUTS:
@@ -66,21 +66,23 @@ RULE = Rule(
     name="no-equilibrium",
     severity="fail",
     summary="No solve was found (inconclusive)",
-    meaning="The audit found no solve, or found a loop that may be one and could not capture it. "
-    "This is never a failure, but it leaves the verdict inconclusive.",
-    formula="(as unmeasured) no point was captured, or a loop's step changes from round to round, "
-    "or the outputs draw on work that the audit could not see. "
-    'Under `expect = "fixed-depth"`, a changing step is accepted if its states are finite, '
-    "it draws no noise in eval mode, and its rounds update no buffer from the data.",
+    meaning="The audit found no solve, or found a loop that may be one and could not work out "
+    "its `f`. That shows no fault in the model, so when this rule fails, the verdict is only "
+    "inconclusive.",
+    formula="no solve was found, a loop changes its step from round to round, or the outputs "
+    'depend on work that the audit could not see. Under `expect = "fixed-depth"`, a changing '
+    "step is accepted if its states are finite, it draws no noise in eval mode, and it updates "
+    "no buffer from the data.",
     causes=(
-        "A feed-forward network, or an RNN that reads a sequence.",
-        "A schedule, a step embedding or Adam inside a loop.",
-        "A loop in another thread, or in NumPy.",
-        "Floats that leave torch, and then decide an `if` or come back as other numbers.",
+        "The model is a feed-forward network, or an RNN that reads a sequence.",
+        "The loop holds a schedule, a step embedding or an Adam optimiser.",
+        "The loop runs in another thread, or in NumPy.",
+        "A float leaves torch, as through `.item()`, and then decides an `if` or comes back "
+        "changed.",
     ),
     cures=(
-        "Add `mark(f, z0, z)` after the loop; it costs nothing outside an audit.",
-        "If the loop is no solve and the model has other points, waive the rule with a reason.",
+        "Add `mark(f, z0, z)` after the loop. It costs nothing outside an audit.",
+        "If the loop is not a solve and the model has other points, waive the rule with a reason.",
     ),
     judge_model=judge,
     always=True,

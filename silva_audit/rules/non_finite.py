@@ -14,7 +14,7 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
     checked = len(point.finite)
     if not broken:
         return [finding("pass", "Every state is finite.", checked=checked)]
-    text = "The state, or f of it, has NaN or Inf in {samples}."
+    text = "The state z, or f(z), has NaN or Inf in {samples}."
     remedy = Remedy("Check those samples' inputs, the weights, and f for an overflow.")
     if breakdown := point.breakdown:
         text += f" {_story(breakdown)}"
@@ -62,7 +62,7 @@ def _remedy(point: Point, breakdown: Breakdown) -> Remedy:
     if point.advice:
         return solver_remedy(point, "")
     if breakdown.within == "solver":
-        return Remedy("f gave finite results. Regularise the solver's update, or use another.")
+        return Remedy("f gave finite results, so regularise the solver's update or change solver.")
     if _overflowed(point):
         return solver_remedy(point, "The state grew until it overflowed. Lower alpha, or bound it.")
     return Remedy("Keep that operation's arguments within its domain, and its results in range.")
@@ -76,11 +76,12 @@ RULE = Rule(
     name="non-finite",
     severity="fail",
     summary="A state or a prediction has NaN or Inf",
-    meaning="A sample's state has NaN or Inf. The other samples are still measured. The finding "
-    "names the step, and the operation and line that first gave it. Predictions with NaN or Inf "
-    "fail too, though the states are finite.",
-    formula="any entry of `z` or `f(z)` is not finite; or a prediction outside the padding "
-    "is NaN or +Inf. A logit of -Inf is allowed.",
+    meaning="A sample's state has NaN or Inf, so nothing else can be measured for it. The "
+    "finding names the step at which that first happened, and the operation and line that caused "
+    "it. The other samples are still measured. NaN or Inf in the model's predictions fails too, "
+    "even if the states are finite.",
+    formula="an entry of `z` or `f(z)` is not finite, or a prediction outside the padding is NaN "
+    "or +Inf. A logit of -Inf is allowed.",
     causes=(
         "NaN or Inf in the inputs or the weights.",
         "An unstable solve that overflowed, which happens soonest in float16.",

@@ -45,18 +45,22 @@ RULE = Rule(
     name="not-converged",
     severity="fail",
     summary="The residual is above the limit",
-    meaning="The state that the model returned is not a fixed point. The residual is recomputed; "
-    "the solver's own figure is never used.",
-    formula="`|f(z) - z| / |f(z)|` is above `max-residual` in some sample, or above the dtype's "
-    "rounding floor if that is higher. A state that goes to zero is measured against `|z0|`.",
+    meaning="The state that the model returned is not a fixed point: one more step would still "
+    "change it. The relative size of that change is the residual. The audit computes it afresh, "
+    "and never uses the solver's own figure.",
+    formula="the residual `|f(z) - z| / |f(z)|` of some sample is above `max-residual`. That "
+    "limit rises to the rounding error of the dtype, if that is higher. A state that goes to "
+    "zero is measured against the state that the solve began with.",
     causes=(
-        "`max_iter` is too small for the contraction rate, often because `alpha` is small.",
-        "The solver stops on a loose tolerance, on a batch mean, or on the damped step.",
+        "The solve has too few steps for the speed at which it converges, often because `alpha` "
+        "is small.",
+        "The solver stops too soon, because its tolerance is loose or it tests a mean over the "
+        "batch.",
         "The iteration is unstable, or `f` jumps.",
-        "A weight-tied model of fixed depth that never aimed at a fixed point.",
+        "The model is a loop of fixed depth, and never aimed at a fixed point.",
     ),
     cures=(
-        "Make the change that the report verified.",
+        "Make the change that the report advises, or run `silva-audit repair`.",
         _IF_THE_DEPTH_IS_FIXED,
     ),
     needs=("residual",),

@@ -15,7 +15,7 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
     if drift is None or drift.own_change is None:
         return []
     limit = tol.DISTANCE_FACTOR * settings.residual_limit(point.residual_floor)
-    text = f"Solving to the end moves the outputs by {number(drift.own_change)} (relative)"
+    text = f"Letting the solve finish moves the outputs by {number(drift.own_change)} (relative)"
     if drift.predictions:
         text += f" and changes {drift.own_flips} of {drift.predictions} predictions"
     if drift.unreached:
@@ -27,9 +27,7 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
     drifts = flips or drift.unreached or drift.own_change > limit
     status: Status = "warn" if drifts else "pass"
     if drift.stranded:
-        text += (
-            f". That leaves out {count(drift.stranded, 'sample')} that solving on did not settle"
-        )
+        text += f". That leaves out {count(drift.stranded, 'sample')} that reached no fixed point"
         status = "warn" if drifts else "unmeasured"
     remedy = solver_remedy(point, "Raise max_iter, and then evaluate or train again.")
     return [
@@ -49,8 +47,8 @@ RULE = Rule(
     name="output-drift",
     severity="warn",
     summary="Outputs change when the solve is finished",
-    meaning="The model's outputs change when this point is solved to the end, so its reported "
-    "results belong to a truncated iteration, not to the equilibrium.",
+    meaning="The model's outputs change when the solve is allowed to finish. So its results "
+    "describe an unfinished iteration, and not the equilibrium.",
     formula=f"the outputs move by more than {tol.DISTANCE_FACTOR} times `max-residual`, or the "
     "predicted class of a row, token, node or pixel changes. Padding is left out.",
     causes=("The solve stops early, and the head has learned to read the unfinished state.",),

@@ -73,14 +73,14 @@ RULE = Rule(
     name="overthinking",
     severity="warn",
     summary="More steps make the answers worse",
-    meaning="The model is right only near the depth that it was run at. Its answers belong to a "
-    "passing state, and a larger budget spoils them.",
-    formula="at a depth of up to four times the model's own, the metric is worse than there by two "
-    "standard errors and by 0.5% of its value. Without labels, when under "
+    meaning="The model is right only near the number of steps that it usually runs. It reads its "
+    "answers from a state that is still moving, and more steps spoil them.",
+    formula="some depth of up to four times the model's own makes the metric worse, both by two "
+    "standard errors and by 0.5% of its value. Without labels, it warns if under "
     f"{LEAST_AGREEMENT:.0%} of the predicted classes stay the same.",
     causes=(
-        "Training at one depth only, so that nothing holds the state still after it.",
-        "A step that does not see the input again, and so forgets it.",
+        "The model was trained at one depth only, so nothing holds the state still beyond it.",
+        "The steps do not see the input again, and so forget it.",
     ),
     cures=("Train with a random number of steps.", "Add the input to the state at every step."),
     needs=("depth",),

@@ -15,28 +15,29 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
     if (restarts := point.restarts) is None:
         return []
     alignment = by_sample(restarts.alignment, restarts.samples)
-    score = f"the lowest asymptotic alignment is {number(min(alignment.values(), default=0.0))}"
+    lowest = number(min(alignment.values(), default=0.0))
+    score = f"The lowest alignment (mean cosine) with the model's own is {lowest}."
     counts = by_sample(restarts.fixed_points, restarts.samples)
     several = {i: reached for i, reached in counts.items() if reached > 1}
     symmetries = by_sample(point.symmetries)
     directions = count(int(max(symmetries.values(), default=0)), "direction")
-    family = f"The fixed point is one of a family with up to {directions}"
+    family = f"A symmetry gives a family of fixed points with up to {directions}"
     if not several and (restarts.family_change or 0.0) > tol.FAMILY_CHANGE:
         text = f"{family} in {{samples}}, and the outputs move along it."
-        remedy = "Report the start, which then decides the answer, or make the outputs invariant."
+        remedy = "Report the starting state, or make the outputs the same across the family."
         on_family = {i: symmetries[i] for i in restarts.samples if symmetries.get(i)}
         return [blame("warn", on_family, len(alignment), text, limit=0, remedy=remedy)]
     if not several and restarts.family_change is not None:
         text = f"{family}, and the outputs do not move along it."
         return [finding("pass", text, checked=len(alignment))]
     if not several:
-        text = f"{restarts.starts} other starts found no other fixed point; {score}."
+        text = f"{restarts.starts} other starts found no other fixed point. {score}"
         return [finding("pass", text, checked=len(alignment))]
     text = (
         "Other starts reach other fixed points in {samples}: as many as {worst} fixed points for "
-        f"one sample; {score}."
+        f"one sample. {score}"
     )
-    remedy = "Keep the start fixed and report it, or make f a contraction."
+    remedy = "Keep the starting state fixed and report it, or scale the weights of f down."
     return [blame("warn", several, len(alignment), text, limit=1, remedy=remedy)]
 
 
@@ -44,14 +45,20 @@ RULE = Rule(
     name="path-dependent",
     severity="warn",
     summary="Other starts reach another fixed point",
-    meaning="`f` has several fixed points, so the answer depends on the start and the solver.",
-    formula="the model's kind of solver, from one of five other starts, converges more than 3% "
-    "away from the model's fixed point; or that point is one of a family, and the outputs move "
-    "along it.",
-    causes=("A saturating activation with a gain above 1: each sign pattern is an attractor.",),
+    meaning="`f` has several fixed points, so the answer depends on the starting state and on "
+    "the solver. The finding gives the alignment, which is the mean cosine between the model's "
+    "fixed point and those that other starts reach. It is 1 if they all agree.",
+    formula="a solve from one of five other starting states converges more than 3% away from the "
+    "model's fixed point. It also warns if a symmetry gives a whole family of fixed points, and "
+    "the outputs differ between them.",
+    causes=(
+        "A saturating activation follows weights with a gain above 1, so a unit can stick at "
+        "either end.",
+    ),
     cures=(
-        "Bound the Lipschitz constant below 1, which makes the fixed point unique.",
-        "Train from random starts. If several attractors are the aim, waive the rule.",
+        "Keep the Lipschitz constant of `f` below 1, which makes the fixed point unique.",
+        "Train from random starting states.",
+        "If several fixed points are the aim, waive the rule.",
     ),
     needs=("restarts",),
     judge_point=judge,

@@ -52,11 +52,12 @@ RULE = Rule(
     name="random-transition",
     severity="fail",
     summary="Two calls of f on one state differ",
-    meaning="`f` draws random numbers at every call, so each step aims at another fixed point. The "
-    "rule judges behaviour: Dropout in the head, `p=0` and a mask held for the whole solve pass.",
+    meaning="`f` draws random numbers at every call, so each step aims at a different fixed "
+    "point. The rule judges what `f` does, and not which modules it holds. Dropout passes if it "
+    "is in the head, has `p=0`, or keeps one mask for the whole solve.",
     formula="two calls of `f` on one state differ, in eval or in train mode. At a fixed depth, "
     "only eval mode counts.",
-    causes=("`nn.Dropout`, `F.dropout`, attention dropout, stochastic depth or noise inside `f`.",),
+    causes=("`f` holds `nn.Dropout`, `F.dropout`, attention dropout, stochastic depth or noise.",),
     cures=(
         "Use `SILVAVariationalDropout`, or draw the mask before the solve.",
         "For a model that is never trained as it stands, waive the rule with a reason.",

@@ -116,7 +116,7 @@ def _about_the_points(case: Case, baseline: ReportData) -> list[Finding]:
     if case.quality and not baseline.quality:
         passed += f" It has no metric to compare the {case.quality.metric} with."
     if case.data and not (case.data.inputs_digest and baseline.provenance.data.inputs_digest):
-        passed += " The data is taken to be the same, as there are no two digests to compare."
+        passed += " The data is taken to be the same, as a report has no digest to show that."
     points = {point.name: point for point in case.points}
     findings: list[Finding] = []
     same_target = baseline.settings.get("max-residual") == case.settings.max_residual
@@ -149,17 +149,16 @@ RULE = Rule(
     severity="fail",
     summary="Clearly worse than the baseline",
     meaning="The metric or a point is clearly worse than in the `--baseline` report. Points are "
-    "matched by name, and each report's worst sample is compared. A baseline that was taken on "
-    "other data, labels, another metric or another tensor of the output leaves the rule "
-    "unmeasured.",
-    formula=f"the metric is worse by {STANDARD_ERRORS:g} standard errors of a difference, and by "
-    f"{NEGLIGIBLE_SHARE:.1%} of its value; or, at a point, "
-    f"the residual is {tol.RESIDUAL_FACTOR} times the baseline's (or the rounding floor's) "
-    "and above the baseline's relative `tol`; the radius rose, beyond both error bars, by "
-    f"{tol.RADIUS_RISE} or {tol.RADIUS_GAP_SHARE:.0%} of its gap to 1; or the steps to "
-    f"`max-residual` exceed {tol.ITERATION_FACTOR} times the baseline's plus "
-    f"{tol.ITERATION_SLACK}.",
-    causes=("Further training, other solver settings, or a change to the model's code.",),
+    "matched by name, and the worst samples of the two reports are compared. The verdict is "
+    "inconclusive if the baseline has other data, other labels or another metric, or scored "
+    "another tensor of the output.",
+    formula=f"the metric is worse both by {STANDARD_ERRORS:g} standard errors of a difference and "
+    f"by {NEGLIGIBLE_SHARE:.1%} of its value. A point fails in three ways. Its residual may be "
+    f"{tol.RESIDUAL_FACTOR} times the baseline's, and also clear of rounding and above the "
+    "baseline's relative `tol`. Its radius may have risen beyond both error bars, by "
+    f"{tol.RADIUS_RISE} or by {tol.RADIUS_GAP_SHARE:.0%} of its gap to 1. Or it may need more "
+    f"than {tol.ITERATION_FACTOR} times the baseline's steps, plus {tol.ITERATION_SLACK}.",
+    causes=("The model was trained further, or its solver settings or its code changed.",),
     cures=("Undo the change, or accept it by replacing the baseline.",),
     needs=("residual", "damped_radius", "curves"),
     judge_model=judge,

@@ -61,7 +61,7 @@ class Rule(Plugin):
         cures = "\n".join(f"- {cure}" for cure in self.cures)
         skipped = ""
         if self.presumes_equilibrium:
-            skipped = ' A point with `expect = "fixed-depth"` is not judged.'
+            skipped = ' The rule is skipped under `expect = "fixed-depth"`.'
         return (
             f"## {self.name}\n\n{self.meaning}\n\n"
             f"**{'Fails' if self.severity == 'fail' else 'Warns'} when** {self.formula}"

@@ -57,14 +57,14 @@ RULE = Rule(
     name="stateful-transition",
     severity="fail",
     summary="Calling f changes the model",
-    meaning="Calling `f` changes the model. Frozen BatchNorm passes. A buffer that settles on a "
-    "value independent of the state, as in spectral normalisation, warns only while it still moves "
-    "`f` by more than `max-residual`.",
+    meaning="Calling `f` changes the model, so its results depend on how many steps it has run. "
+    "Frozen BatchNorm passes. A buffer that settles on a value of its own, as in spectral "
+    "normalisation, only warns, and only while it still moves `f` by more than `max-residual`.",
     formula="a call of `f` changes a buffer, a parameter or the next call's result, in eval or in "
     "train mode.",
     causes=(
-        "BatchNorm's running statistics.",
-        "A counter, a moving average or a cache inside `f`.",
+        "BatchNorm updates its running statistics at every step.",
+        "`f` keeps a counter, a moving average or a cache.",
     ),
     cures=(
         "Use GroupNorm or LayerNorm.",

@@ -17,8 +17,8 @@ RULE = Rule(
     name="synthetic-inputs",
     severity="warn",
     summary="No data was given",
-    meaning="The inputs were synthesised from the model's shapes. Convergence and stability depend "
-    "on the input, so the verdict says little about real data.",
+    meaning="The audit made up random inputs that fit the model's shapes. Convergence and "
+    "stability depend on the input, so the verdict says little about real data.",
     formula="no data was given.",
     causes=("The file holds a model and no inputs.",),
     cures=('Pass `--data`, or save `{"model": model, "inputs": x}`.',),

@@ -22,7 +22,9 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
         if evaluated.get(sample, math.inf) <= limit
     }
     if not residuals:
-        return [nothing_to_judge("No sample converges in eval mode to begin with.")]
+        return [
+            nothing_to_judge("No sample converges in eval mode, so train mode is not compared.")
+        ]
     above = {sample: residual for sample, residual in residuals.items() if residual > limit}
     if not above:
         worst = max(residuals.values())
@@ -37,8 +39,8 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
         remedy = f"Give the solve in training at least the {own_steps} iterations of evaluation."
     else:
         remedy = (
-            "Train mode changes f, as a dropout mask's 1 / (1 - p) does. Lower p, damp the "
-            "iteration, or give it more steps."
+            "f is another function in train mode, for example because dropout scales up what it "
+            "keeps. Lower the dropout rate, damp the iteration, or give it more steps."
         )
     problem = blame("warn", above, len(residuals), text, limit=limit, remedy=remedy)
     return [within_share(problem, len(above), point, settings)]
@@ -52,10 +54,14 @@ RULE = Rule(
     "to unfinished states, and an implicit gradient is taken where it does not hold.",
     formula="a sample's residual is within `max-residual` in eval mode, and not in train mode.",
     causes=(
-        "A smaller budget for training, such as TorchDEQ's `f_max_iter` beside `eval_f_max_iter`.",
-        "A dropout mask that is held for the solve, whose scaling makes the iteration unstable.",
+        "Training has fewer steps than evaluation, as when TorchDEQ's `f_max_iter` is below "
+        "`eval_f_max_iter`.",
+        "Dropout scales up the entries that it keeps, which can make the iteration unstable.",
     ),
-    cures=("Train with the budget of evaluation.", "Lower the dropout rate, or `alpha`."),
+    cures=(
+        "Give training as many steps as evaluation.",
+        "Lower the dropout rate, or `alpha`.",
+    ),
     needs=("residual", "train_solve"),
     judge_point=judge,
     presumes_equilibrium=True,

@@ -34,13 +34,16 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
 RULE = Rule(
     name="unreachable-tolerance",
     severity="warn",
-    summary="tol is below what rounding allows",
-    meaning="The solver is asked for a residual that rounding does not allow, so the stated "
-    "tolerance misdescribes the solve and iterations may be wasted.",
-    formula=f"`tol` is more than {tol.UNREACHABLE_FACTOR} times below `eps / 2` (times `|f(z)|` "
-    "for an absolute tolerance), or is near that floor and the solver spends its whole budget "
-    "there.",
-    causes=("An absolute tolerance on a large state.", "A float64 tolerance in float32 or half."),
+    summary="The tolerance is below what rounding allows",
+    meaning="The solver is asked for a smaller residual than rounding allows. The stated "
+    "tolerance then does not describe the solve, and steps may be wasted.",
+    formula=f"`tol` is more than {tol.UNREACHABLE_FACTOR} times smaller than the rounding error "
+    "of the state. It also warns if `tol` is near that error, and the solver spends its whole "
+    "budget without meeting it.",
+    causes=(
+        "The tolerance is absolute, and the state is large.",
+        "A tolerance that suits float64 is used in float32 or half precision.",
+    ),
     cures=('Use `stop_mode="relative"`, with `tol` of 1e-5 in float32.',),
     needs=("residual",),
     judge_point=judge,

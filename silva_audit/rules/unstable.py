@@ -35,8 +35,9 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
         problem = _failure(point, settings, failed, undampable, failed.keys() <= there.keys())
     elif kinked:
         text = (
-            "The state rests on a kink of f in {samples}, where J shows one side only. Under plain "
-            "iteration, each step multiplies a small disturbance by up to {worst}."
+            "The state rests on a kink of f, such as ReLU's at zero, in {samples}. The radius "
+            "shows only one side of a kink. Under plain iteration, each step multiplies a small "
+            "disturbance by up to {worst}."
         )
         # Whether a smaller alpha would help, which decides for an accelerated solver, needs J.
         status: Status = "unmeasured" if point.solver.accelerated else "fail"
@@ -44,7 +45,7 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
         problem = blame(status, kinked, checked, text, limit=limit, remedy=remedy)
     elif kinds["undecided"]:
         text = f"{_reaches(point)}, and its error bar straddles the limit in {{samples}}."
-        remedy = Remedy("Audit in a wider dtype, or move the model away from the limit.")
+        remedy = Remedy("Audit the model in float64, or scale f down to lower the radius.")
         problem = blame("unmeasured", kinds["undecided"], checked, text, limit=limit, remedy=remedy)
     elif absent or not radii:
         problem = not_measured(point, "damped_radius", absent or range(len(point.finite)))
@@ -96,15 +97,15 @@ def _spectra(
 
 
 def _passed(point: Point, worst: float, limit: float, checked: int, finished: bool) -> Finding:
-    where = "At the fixed points that solving on reaches, the" if finished else "The"
+    where = "At the fixed points that a longer solve reaches, the" if finished else "The"
     text = (
         f"{where} largest damped spectral radius is {number(worst, limit)}; the limit is "
         f"{number(limit)}."
     )
     if most := int(max(by_sample(point.symmetries).values(), default=0)):
         text += (
-            f" It leaves out up to {count(most, 'direction')} in a sample, along which the fixed "
-            "point is one of a family."
+            f" It leaves out up to {count(most, 'direction')} in a sample, along which an exact "
+            "symmetry gives a whole family of fixed points."
         )
     return finding("pass", text, value=worst, limit=limit, checked=checked)
 
@@ -148,10 +149,10 @@ def _failure(
     limit, checked = settings.max_radius, len(by_sample(point.damped_radius))
     text = f"{_reaches(point)}, against a limit of {number(limit)}; it fails in {{samples}}."
     if is_unreached:
-        text += " The solve did not reach that fixed point; the audit found it by solving on."
+        text += " The solve did not reach that fixed point; the audit found it by a longer solve."
     if undampable:
         rightmost = number(max(spectrum.abscissa or 0.0 for spectrum in undampable), 1.0)
-        text += f" An eigenvalue of J has real part {rightmost}, so no damping helps."
+        text += f" A Jacobian eigenvalue has real part {rightmost}, so no damping helps."
     if branch := point.driving_branch():
         without = number(branch.radius_without, 1.0)
         text += f" The branch {branch.path} drives it most: without it, the radius is {without}."
@@ -171,24 +172,28 @@ RULE = Rule(
     name="unstable",
     severity="fail",
     summary="A disturbance of the state grows",
-    meaning="A small disturbance of the fixed point grows under the model's iteration. A sample "
-    "that has not converged is judged where solving on takes it. Anderson and Broyden can converge "
-    "to an unstable point; that is only a warning if a smaller `alpha` would make it stable. On a "
-    "kink, such as ReLU's at zero, disturbances are followed through `f` itself. The directions of "
-    "an exact symmetry are left out. Where the error bar straddles the limit, or no solver finds a "
-    "fixed point, the rule is unmeasured.",
-    formula="`rho((1 - alpha) I + alpha J) >= max-radius` under a solver that is not "
-    "accelerated, such as Picard iteration, or, under any solver, an eigenvalue of `J` has a real "
-    "part of 1 or more (or of `max-radius`, if lower).",
+    meaning="A small disturbance of the fixed point grows when the model iterates. The damped "
+    "radius is the factor by which a step scales such a disturbance in the long run. A sample "
+    "that has not converged is judged at the fixed point that a longer solve reaches. Anderson's "
+    "and Broyden's methods can converge to an unstable point, which is only a warning if a "
+    "smaller `alpha` would make it stable. On a kink, such as ReLU's at zero, the audit follows "
+    "disturbances through `f` itself. Directions along which an exact symmetry gives further "
+    "fixed points are left out. If the error bar straddles the limit, or no solver finds a fixed "
+    "point, the verdict is inconclusive.",
+    formula="the solver is not accelerated, and the spectral radius of `(1 - alpha) I + alpha J` "
+    "is at least `max-radius`. Under any solver, it also fails if an eigenvalue of `J` has a "
+    "real part of at least 1, or at least `max-radius` if that is lower.",
     causes=(
-        "The weights grew during training, with nothing to hold the Jacobian down.",
-        "`alpha` is too large for eigenvalues that are negative or complex.",
-        "The solve began on, or was extrapolated to, a repelling fixed point.",
+        "The weights grew during training, with nothing to hold them down.",
+        "The iteration overshoots, because `alpha` is too large for eigenvalues that are "
+        "negative or complex.",
+        "The solve began on a fixed point that repels, or an accelerated solver jumped to one.",
     ),
     cures=(
-        "If every real part is below 1, lower `alpha`; the report derives the best one.",
-        "Otherwise scale the branches down, use spectral normalisation on dense layers, or train "
-        "with `hutchinson_jacobian_norm` as a penalty.",
+        "If every real part is below 1, lower `alpha`. The report advises a value.",
+        "Otherwise the weights must change. Run `silva-audit repair`, scale the branches down, "
+        "use spectral normalisation on dense layers, or train with `hutchinson_jacobian_norm` as "
+        "a penalty.",
     ),
     needs=("damped_radius", "residual", "kinks", "repulsion"),
     judge_point=judge,

@@ -15,7 +15,8 @@ RULE = Rule(
     name="unused-waiver",
     severity="warn",
     summary="A waiver matches nothing",
-    meaning="A waiver excuses nothing. Left in place, it would hide the fault if that came back.",
+    meaning="A waiver matches no finding. If it stayed, it would hide the fault when that came "
+    "back.",
     formula="no finding of a rule that ran matches the waiver's `rule`, `point` and `where`.",
     causes=("The fault was fixed.", "A point or module was renamed."),
     cures=("Remove or correct the waiver.",),

@@ -20,7 +20,7 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
         "Autodiff disagrees with finite differences by up to {worst} (relative) in {samples}, so "
         "gradients through this point are wrong. Stability was measured by finite differences."
     )
-    remedy = "Take detach, no_grad or .item() off the state's path, or fix the custom backward."
+    remedy = "Apply no detach, no_grad or .item() to the state in f, or fix the custom backward."
     return [blame("fail", wrong, len(mismatch), text, where=check.where, remedy=remedy)]
 
 
@@ -28,15 +28,18 @@ RULE = Rule(
     name="wrong-jacobian",
     severity="fail",
     summary="Autodiff disagrees with finite differences",
-    meaning="Autodiff does not give the derivative of `f`. No radius is reported from such a "
-    "Jacobian; finite differences take its place.",
-    formula="`(J^T u) . v` differs from `u . (f(z + v) - f(z - v)) / 2` by more than curvature, "
-    "kinks and rounding explain, and by as much at other step sizes.",
+    meaning="Autodiff does not give the true derivative of `f`, so gradients through the solve "
+    "are wrong. The audit then measures stability by finite differences instead.",
+    formula="autodiff and a central difference disagree by more than curvature, kinks and "
+    "rounding explain, and do so at several step sizes.",
     causes=(
-        "`detach`, `no_grad`, `.data`, `.item()` or NumPy on the state's path.",
-        "A custom `backward` with a mistake, or a straight-through estimator.",
+        "The state passes through `detach`, `no_grad`, `.data`, `.item()` or NumPy inside `f`.",
+        "A custom `backward` has a mistake, or is a straight-through estimator.",
     ),
-    cures=("Keep the state's path differentiable.", "Test custom functions with `gradcheck`."),
+    cures=(
+        "Keep every operation on the state differentiable.",
+        "Test custom functions with `torch.autograd.gradcheck`.",
+    ),
     needs=("jacobian_check",),
     judge_point=judge,
 )
