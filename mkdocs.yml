@@ -35,6 +35,7 @@ plugins:
             members_order: source
             merge_init_into_class: true
             separate_signature: true
+            show_signature_annotations: true
             docstring_section_style: list
             docstring_options:
               # Several docstrings describe two arguments in one entry.

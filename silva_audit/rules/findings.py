@@ -20,7 +20,11 @@ class Remedy(NamedTuple):
 
 
 def finding(status: Status, message: str, remedy: str | Remedy = "", **fields: Any) -> Finding:
-    """Return a finding, with further `fields` of `Finding`. The gate adds its rule and point."""
+    """Return a finding. The audit adds its rule and its point.
+
+    `status` is "pass", "warn", "fail" or "unmeasured". `fields` are further fields of `Finding`,
+    such as `value`, `limit`, `checked` and `where`.
+    """
     if unknown := fields.keys() - Finding.model_fields.keys():
         raise TypeError(f"a finding has no field {min(unknown)!r}")
     text, techniques = Remedy(remedy) if isinstance(remedy, str) else remedy

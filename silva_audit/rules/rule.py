@@ -19,11 +19,14 @@ class Case:
     """All that there is to judge about one model."""
 
     points: Sequence[Point]
+    """The points, in the order of their solves."""
     settings: Settings
     synthetic: bool = False
     """Whether the inputs were synthesised."""
     loops: Sequence[ConsideredLoop] = ()
+    """Every hand-written loop that was considered."""
     baseline: ReportData | None = None
+    """The earlier report to compare with, if there is one."""
     quality: Quality | None = None
     """The metric of the model as it ran."""
     data: Data | None = None
@@ -35,19 +38,26 @@ class Rule(Plugin):
     """A judgement of each point or of the whole model, with the text that `explain` shows."""
 
     severity: Literal["fail", "warn"]
+    """What a fault does to the model. A quick audit skips the rules that only warn."""
     summary: str
     """A few words, for the list of rules."""
     meaning: str
+    """A paragraph on what a finding means."""
     formula: str
     """Completes the sentence "Fails when" or "Warns when"."""
     causes: tuple[str, ...]
+    """The usual causes, as sentences."""
     cures: tuple[str, ...]
+    """What to do about them, as sentences."""
     needs: tuple[str, ...] = ()
     """The measurements that it reads. It cannot pass at a point that lacks one of them."""
     judge_point: Callable[[Point, Settings], list[Finding]] | None = None
     """Returns the findings at one point, given its settings. An empty list is unmeasured."""
     judge_model: Callable[[Case], list[Finding]] | None = None
-    """Returns the findings about the whole model, in place of `judge_point` or beside it."""
+    """Returns the findings about the whole model, in place of `judge_point` or beside it.
+
+    An empty list leaves the rule out of the report.
+    """
     applies: Callable[[Case], bool] = lambda case: True
     """Returns whether `judge_model` has anything to judge, such as a baseline."""
     always: bool = False
