@@ -50,7 +50,7 @@ def _shareable_argument(argument: str) -> str:
 
 @dataclass(frozen=True)
 class Job:
-    """One model file to audit. The fields from `data` to `baseline` hold the command's flags.
+    """One model to audit. The fields from `data` to `baseline` hold the command's flags.
 
     Attributes:
         factory: The value of `--model`.
@@ -176,11 +176,12 @@ class Job:
                 batch_size=settings.batch_size,
                 trust=self.trust,
                 limits=settings.limits,
+                model_folder=loaded.folder,
             )
             inputs, data, labels = given.inputs, given.data, given.labels
         elif loaded.inputs is not None and self.input_shape is None:
             inputs, labels = loaded.inputs, loaded.labels
-            data = Data(name=INPUTS_IN_MODEL_FILE + self.model.name, sha256=loaded.source.sha256)
+            data = Data(name=INPUTS_IN_MODEL_FILE + loaded.source.name, sha256=loaded.source.sha256)
             data = data.model_copy(update=loaded.dataset)
         else:
             inputs = synthesise(loaded.model, shape=self.input_shape, seed=settings.seed)

@@ -1,16 +1,19 @@
 """NumPy and safetensors files, mapped rather than read where their library can."""
 
 import zipfile
+from collections import UserDict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from silva_networks.datasets import GraphTensorBatch
 
-from ..runtime.binding import as_tensor, holds_numbers
+from ..runtime.binding import as_tensor, holds_numbers, is_label
+from ..runtime.quoting import quoted
 from ..settings import Limits
 from .files import UNTRUSTED, FileFault, check_shape, check_unpacked
 
@@ -66,6 +69,20 @@ def _unboxed(array: np.ndarray[Any, Any]) -> Any:
     return array.item() if array.dtype.hasobject and array.ndim == 0 else array
 
 
+def _token_rows(key: Any, rows: Any) -> Any:
+    """Return a tensor for the lists of numbers that a tokenizer gives without `return_tensors`."""
+    if not isinstance(rows, list) or not rows or not isinstance(rows[0], int | float | list):
+        return as_tensors(rows)
+    try:
+        tensor = torch.tensor(rows)
+    except (TypeError, ValueError):
+        raise FileFault(
+            f"has rows of different lengths under {quoted(key)}; tokenize with padding=True"
+        ) from None
+    # The tokens of a single text come without a batch axis.
+    return tensor if tensor.ndim > 1 or is_label(key) else tensor[None]
+
+
 def as_tensors(value: Any) -> Any:
     """Return `value` as tensors in plain containers, sharing memory with its arrays if it can.
 
@@ -77,7 +94,9 @@ def as_tensors(value: Any) -> Any:
         return value.model_kwargs()
     if isinstance(value, TensorDataset):
         return tuple(value.tensors)
-    if isinstance(value, dict):
+    if isinstance(value, dict | UserDict):
+        if isinstance(value.get("input_ids"), list):
+            return {key: _token_rows(key, item) for key, item in value.items()}
         return {key: as_tensors(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(as_tensors, value))

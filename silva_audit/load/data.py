@@ -11,13 +11,16 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..errors import AuditError
 from ..report.document import Data
+from ..runtime.binding import is_label
 from ..runtime.labels import Labels
+from ..runtime.quoting import quoted
 from ..settings import Limits
 from .arguments import Prepared, TargetedLoader, arguments
 from .arrays import read_npy, read_npz, read_safetensors
 from .bundled import BUNDLED, bundled_inputs, is_bundled, wants_edges
-from .files import FileFault, Kind, kind_of, reading, sha256
-from .pickles import PICKLED, read_checkpoint, vet
+from .files import UNTRUSTED, FileFault, Kind, kind_of, reading, sha256
+from .pickles import PICKLED, UnlistedName, read_checkpoint, vet
+from .text import is_text_for, text_inputs
 from .tolerances import BATCH_ROWS
 from .usercode import OwnCode, call_function, import_home, split_reference
 
@@ -42,6 +45,7 @@ def load_data(
     batch_size: int | None = None,
     trust: bool = False,
     limits: Limits,
+    model_folder: Path | None = None,
 ) -> LoadedData:
     """Return the inputs that `--data` names, ready for `model`, and their provenance.
 
@@ -52,6 +56,7 @@ def load_data(
         batch_size: the rows in a batch, for data that is read a batch at a time.
         trust: whether to unpickle with no restriction.
         limits: the sizes past which a file is refused.
+        model_folder: the folder that the model is saved as, whose tokenizer reads lines of text.
 
     Raises:
         AuditError: with one line that names the file, the cause and the cure.
@@ -77,7 +82,13 @@ def load_data(
             labels = image_labels(path, files)
             name, digest = path.resolve().name, folder_digest(path, files)
         elif path.exists():
-            inputs, notes, labels = _from_file(path, model, target, batch_size, trust, limits)
+            if _is_plain(path) and is_text_for(path, model, model_folder):
+                if target is not None:
+                    raise FileFault("is lines of text, which have no labels; leave --target out")
+                prepared = text_inputs(path, model, model_folder, batch_size, limits, trust=trust)
+            else:
+                prepared = _from_file(path, model, target, batch_size, trust, limits)
+            inputs, notes, labels = prepared
             name, digest = path.name, sha256(path)
         elif reference := split_reference(spec):
             home = import_home(reference[0])
@@ -93,6 +104,11 @@ def load_data(
         return LoadedData(inputs, data, labels)
 
 
+def _is_plain(path: Path) -> bool:
+    """Return whether neither its content nor its name gives a file a format."""
+    return kind_of(path) is Kind.OTHER and path.suffix.lower() not in (*_BINARY_SUFFIXES, ".py")
+
+
 def _from_file(
     path: Path,
     model: nn.Module,
@@ -105,10 +121,9 @@ def _from_file(
     kind = kind_of(path)
     saved: Any
     if kind in PICKLED:
-        own = OwnCode()
-        saved = read_checkpoint(path, kind, own.find, limits, trust=trust, mapped=True)
+        saved = read_checkpoint(path, kind, OwnCode().find, limits, trust=trust, mapped=True)
         if not trust:
-            vet(saved, own.holds, limits)
+            saved = _vetted(saved, limits)
     elif kind is Kind.SAFETENSORS:
         saved = read_safetensors(path, limits)
     elif kind is Kind.NPY:
@@ -129,6 +144,21 @@ def _from_file(
             return table_inputs(read_parquet(path, limits), model, target)
         return table_inputs(read_delimited(path, limits), model, target)
     return arguments(saved, model, target, batch_size)
+
+
+def _vetted(saved: Any, limits: Limits) -> Any:
+    """Return data that is safe to use. Of a model file, that is only the inputs and labels."""
+    if isinstance(saved, dict) and "inputs" in saved and "model" in saved:
+        labels = {key: saved[key] for key in saved if is_label(key)}
+        saved = {"model": None, "inputs": saved["inputs"], **labels}
+    try:
+        vet(saved, OwnCode().holds, limits)
+    except UnlistedName as fault:
+        raise FileFault(
+            f"holds {quoted(fault.path)}, which is not on the allow-list; save samples or a graph "
+            f"as a tuple or a dict of tensors, or, {UNTRUSTED}"
+        ) from None
+    return saved
 
 
 def _from_code(made: Any, model: nn.Module, target: str | None, batch_size: int | None) -> Prepared:

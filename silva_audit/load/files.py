@@ -2,10 +2,11 @@
 
 import hashlib
 import math
+import os
 import threading
 import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
@@ -37,10 +38,19 @@ class FileFault(Exception):
     """What is wrong with a file, worded to follow its name; `reading` adds the name."""
 
 
+class UntrustedPart(FileFault):
+    """A part of a file that only `--trust` builds. It is a fault only if that part is used."""
+
+
+class ModuleFault(UntrustedPart):
+    """A saved module that cannot be read, though its weights could be if they were saved alone."""
+
+
 _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _PACKED = "is a compressed archive; unpack it and pass the file inside"
 _PAGE = "is a web page, probably from a failed download; download the file again"
 _IMAGE = "is an image; to audit on images, pass their folder to --data"
+_EXCEL = "is an Excel workbook; save the sheet as CSV"
 _FOREIGN = {
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself; run `git lfs pull`",
     b"\x1f\x8b\x08": _PACKED,
@@ -54,21 +64,19 @@ _FOREIGN = {
     b"\x89PNG": _IMAGE,
     b"\xff\xd8\xff": _IMAGE,
     b"\x89HDF": "is an HDF5 file; save models with torch.save, and data as .npy or .pt",
-    b"\xd0\xcf\x11\xe0": "is an Excel workbook; save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": _EXCEL,
 }
-_FOREIGN_MEMBERS = {
-    "constants.pkl": "is a TorchScript archive, whose solver loop cannot be observed; save the "
-    "module with torch.save, or its state_dict() and pass --model",
-    "archive_format": "is a torch.export archive, whose solver loop cannot be observed; save "
-    "the module with torch.save, or its state_dict() and pass --model",
-    "workbook.xml": "is an Excel workbook; save the sheet as CSV",
+_RESAVE = "save the module or its state_dict() with torch.save"
+_UNOBSERVABLE = {
+    "constants.pkl": "is a TorchScript archive, whose solver loop cannot be observed; " + _RESAVE,
+    "archive_format": "is a torch.export archive, whose solver loop cannot be observed; " + _RESAVE,
 }
 
 
 def kind_of(path: Path) -> Kind:
     """Return the format that the first bytes show, or refuse one that nothing here reads."""
     if path.is_dir():
-        raise FileFault("is a folder; pass a file in it, or several to `silva-audit sweep`")
+        raise FileFault("is a folder; pass a file in it")
     if path.exists() and not path.is_file():
         raise FileFault("is a pipe or a device; save its content to a file first")
     with path.open("rb") as file:
@@ -96,9 +104,11 @@ def _kind_of_archive(path: Path) -> Kind:
         raise FileFault("is truncated: the end of its archive is missing; save or copy it again")
     with zipfile.ZipFile(path) as archive:
         names = {name.split("/", 1)[-1] for name in archive.namelist()}
-    for member, cause in _FOREIGN_MEMBERS.items():
+    for member, cause in _UNOBSERVABLE.items():
         if member in names:
-            raise FileFault(cause)
+            raise ModuleFault(cause)
+    if "workbook.xml" in names:
+        raise FileFault(_EXCEL)
     if "data.pkl" in names:
         return Kind.CHECKPOINT
     if all(name.endswith(".npy") for name in names):
@@ -110,6 +120,13 @@ def sha256(path: Path) -> str:
     """Return the SHA-256 of a file, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sha256_of_all(paths: Iterable[Path]) -> str:
+    """Return one SHA-256 for several files: that of what `sha256sum` prints for their names."""
+    lines = sorted((path.name, sha256(path)) for path in paths)
+    listing = "".join(f"{digest}  {name}\n" for name, digest in lines)
+    return hashlib.sha256(os.fsencode(listing)).hexdigest()
 
 
 def past_limit(what: str, setting: str, limits: Limits) -> FileFault:
@@ -148,11 +165,11 @@ def reading(name: object) -> Iterator[None]:
         except AuditError:
             raise
         except Exception as error:
-            line = f"{name} {_cause(error)}"
+            line = f"{name} {cause_of(error)}"
             raise AuditError("".join(c if c.isprintable() else " " for c in line)) from None
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     """Return what an exception says about a file, and the cure, worded to follow its name."""
     if isinstance(error, FileFault):
         return str(error)

@@ -1,4 +1,4 @@
-"""A model file as a module: saved whole, or as weights for a module that the user builds."""
+"""A model's file or folder as a module: saved whole, or as weights for a module that is built."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,13 +14,17 @@ from ..errors import AuditError
 from ..report.document import Source
 from ..runtime.binding import is_label, likeliest_labels
 from ..runtime.labels import Labels
+from ..runtime.locations import CONFIG, is_hub_name, weights_file
 from ..runtime.quoting import quoted_list
 from ..settings import Limits
 from .arrays import as_tensors, read_safetensors
-from .files import FileFault, Kind, kind_of, reading, sha256
-from .pickles import PICKLED, check_loops, check_structure, read_checkpoint, vet
+from .files import FileFault, Kind, ModuleFault, kind_of, reading, sha256, sha256_of_all
+from .folders import build_pretrained, download, read_folder
+from .pickles import PICKLED, Placeholder, check_loops, check_structure, read_checkpoint, vet
 from .usercode import OwnCode, call_function, import_file, import_home, split_reference
-from .weights import choose, entries, load_weights
+from .weights import bare_name, choose, entries, load_weights, placeholders
+
+_FACTORY = "--model FILE.py:FACTORY"
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class LoadedModel:
     """Those that were saved beside the inputs, under a key such as `labels`."""
     dataset: Mapping[str, str] = field(default_factory=dict)
     """What the file says of those inputs under the key `dataset`: their source, licence, split."""
+    folder: Path | None = None
+    """The folder that the model is saved as, if it is not one file."""
 
 
 def load_model(
@@ -46,58 +52,202 @@ def load_model(
     trust: bool = False,
     limits: Limits,
 ) -> LoadedModel:
-    """Return the model in a file, with any inputs saved beside it and its provenance.
+    """Return the model in a file or a folder, with any inputs saved beside it and its provenance.
 
     No code runs but `factory` and `imports`, and the file's own under `trust`.
 
     Args:
-        path: a file of `torch.save` or safetensors, with a whole module or with weights.
+        path: a file of `torch.save` or safetensors, with a whole module or with weights; a folder
+            of `save_pretrained` or `torch.distributed.checkpoint`; or OWNER/NAME on the hub.
         factory: `file.py:function` or `package.module:function`, which builds the module.
-        arguments: keywords for the factory.
+        arguments: keywords for the factory, or else new entries for a transformers config.
         imports: Python files whose classes and functions the file may name.
         key: which of several modules or copies of the weights to take.
-        trust: whether to unpickle with no restriction.
+        trust: whether to unpickle with no restriction, and to run a folder's own code.
         limits: the sizes past which a file is refused.
 
     Raises:
         AuditError: with one line that names the file, the cause and the cure.
     """
     with reading(path):
-        kind = kind_of(path)
-        if kind not in (*PICKLED, Kind.SAFETENSORS):
-            raise FileFault(
-                f"is {kind.value}, not a model; pass a file that torch.save or safetensors wrote"
-            )
-        modules = [import_file(file) for file in imports]
-        builder = None if factory is None else _builder(factory)
-        own = OwnCode([*modules, builder[0]] if builder else modules)
-        if kind is Kind.SAFETENSORS:
-            saved: Any = read_safetensors(path, limits)
-        else:
-            saved = read_checkpoint(path, kind, own.find, limits, trust=trust)
+        try:
+            return _Loader(factory, arguments or {}, imports, key, trust, limits).load(path)
+        except ModuleFault as fault:
+            if factory is not None:
+                raise
+            raise FileFault(f"{fault}; a state dict is loaded with {_FACTORY}") from None
+
+
+def read_model_file(path: Path, own: OwnCode, limits: Limits, *, trust: bool) -> Any:
+    """Return what one model file holds. Unless trusted, it is still to be vetted."""
+    kind = _kind_of_model(path)
+    if kind is Kind.SAFETENSORS:
+        return read_safetensors(path, limits)
+    return read_checkpoint(path, kind, own.find, limits, trust=trust)
+
+
+def _kind_of_model(path: Path) -> Kind:
+    kind = kind_of(path)
+    if kind not in (*PICKLED, Kind.SAFETENSORS):
+        raise FileFault(
+            f"is {kind.value}, not a model; pass a file that torch.save or safetensors wrote"
+        )
+    return kind
+
+
+@dataclass
+class _Loader:
+    """One load, with the arguments of `load_model`."""
+
+    factory: str | None
+    arguments: Mapping[str, Any]
+    imports: Sequence[Path]
+    key: str | None
+    trust: bool
+    limits: Limits
+    own: OwnCode = field(default_factory=OwnCode)
+
+    def load(self, path: Path) -> LoadedModel:
+        """Return the model at `path`."""
+        name, notes = path.resolve().name if path.is_dir() else path.name, []
+        if is_hub_name(path) and not (self.factory or self.imports):
+            name, path = path.as_posix(), download(path.as_posix(), trust=self.trust)
+            notes.append(f"from the Hugging Face hub, at commit {path.name}")
+        folder = path if path.is_dir() else None
+        if folder is None:
+            _kind_of_model(path)  # A wrong path is told before the user's code is imported.
+        modules = [import_file(file) for file in self.imports]
+        builder = None if self.factory is None else _builder(self.factory)
+        self.own = OwnCode([*modules, builder[0]] if builder else modules)
+        saved, files = (
+            read_folder(path, self._read, self.limits) if folder else (self._read(path), [])
+        )
         inputs = saved.get("inputs") if isinstance(saved, Mapping) else None
         labels = {} if inputs is None else _labels_beside(saved)
-        if not trust:
-            check_structure(saved, limits)
-        held = dict(entries(saved))
-        if not held:
-            keys = f" with the keys {quoted_list(saved)}" if isinstance(saved, Mapping) else ""
-            raise FileFault(
-                f"holds a {type(saved).__name__}{keys}, and no module or weights; save the model "
-                "with torch.save, and pass data with --data"
-            )
-        if not trust:
-            vet((held, inputs, labels), own.holds, limits)
-        model, notes = (
-            _built(*builder, arguments or {}, held, key) if builder else _whole(held, key)
-        )
+        if not self.trust:
+            check_structure(saved, self.limits)
+        held, unread = self._candidates(saved)
+        self._vet((inputs, labels))
+        if builder:
+            model, how = self._built(*builder, held, unread)
+        elif folder and (folder / CONFIG).exists():
+            model, how = self._pretrained(folder, held, unread)
+            files.append(folder / CONFIG)
+        else:
+            model, how = self._whole(path, held, unread)
         for module in model.modules():
             for value in vars(module).values():
                 if isinstance(value, SolverConfig):
-                    check_loops(vars(value), limits)
-        source = Source(name=path.name, sha256=sha256(path), note="; ".join(notes) or None)
+                    check_loops(vars(value), self.limits)
+        digest = sha256_of_all(files) if folder else sha256(path)
+        source = Source(name=name, sha256=digest, note="; ".join(notes + how) or None)
         dataset = {} if inputs is None else _dataset_beside(saved)
-        return LoadedModel(model, as_tensors(inputs), source, likeliest_labels(labels), dataset)
+        return LoadedModel(
+            model, as_tensors(inputs), source, likeliest_labels(labels), dataset, folder
+        )
+
+    def _read(self, path: Path) -> Any:
+        return read_model_file(path, self.own, self.limits, trust=self.trust)
+
+    def _vet(self, used: Any) -> None:
+        if not self.trust:
+            vet(used, self.own.holds, self.limits)
+
+    def _candidates(self, saved: Any) -> tuple[dict[str, Any], dict[str, Placeholder]]:
+        """Return the vetted modules and the dicts of weights, and all that was not read, by key.
+
+        A module that is not safe to call is among the latter, as it may not be the chosen one.
+        """
+        held, unread = dict(entries(saved)), placeholders(saved)
+        for path, value in list(held.items()):
+            if isinstance(value, nn.Module):
+                try:
+                    self._vet(value)
+                except FileFault as fault:
+                    unread[path] = Placeholder(type(value).__name__, fault, [held.pop(path)])
+        if self.key in unread:
+            raise unread[self.key].fault
+        if held:
+            return held, unread
+        for path, placeholder in unread.items():
+            if placeholder.may_hold_weights or path in ("", "model", "state_dict"):
+                raise placeholder.fault
+        keys = f" with the keys {quoted_list(saved)}" if isinstance(saved, Mapping) else ""
+        raise FileFault(
+            f"holds a {type(saved).__name__}{keys}, and no module or weights; save the model "
+            "with torch.save, and pass data with --data"
+        )
+
+    def _whole(
+        self, path: Path, held: Mapping[str, Any], unread: Mapping[str, Placeholder]
+    ) -> tuple[nn.Module, list[str]]:
+        """Return the saved module that the key picks, and notes on the choice."""
+        modules = {at: value for at, value in held.items() if isinstance(value, nn.Module)}
+        # These take part in the choice, or a loss beside an unread model would be audited.
+        rivals = {at: value for at, value in unread.items() if value.holds_module}
+        if not (modules or rivals) or (self.key in held and self.key not in modules):
+            is_pretrained = weights_file(path.parent) == path and path.with_name(CONFIG).exists()
+            folder = "its folder, or " if is_pretrained else ""
+            raise FileFault(
+                "holds only weights (a state dict), not the model that they belong to; pass "
+                f"{folder}{_FACTORY}, a function that builds it"
+            )
+        chosen, notes = choose([*modules, *rivals], self.key, "a module")
+        if chosen in rivals:
+            raise rivals[chosen].fault
+        if self.arguments:
+            raise AuditError(
+                f"--arg is for a factory, and {path.name} holds a module that is already built; "
+                f"pass {_FACTORY} to give its weights to another"
+            )
+        if [*modules, *rivals] == ["model"]:  # The usual place needs no note.
+            notes = []
+        return unwrapped(modules[chosen]), notes
+
+    def _built(
+        self,
+        home: ModuleType,
+        name: str,
+        held: Mapping[str, Any],
+        unread: Mapping[str, Placeholder],
+    ) -> tuple[nn.Module, list[str]]:
+        """Return the module that a factory builds, filled with the saved weights, and notes."""
+        model = call_function(home, name, self.arguments)
+        if not isinstance(model, nn.Module):
+            kind = type(model).__name__
+            raise AuditError(f"--model: {name} returned a {kind}; return an nn.Module")
+        model = unwrapped(model).cpu()
+        notes = [f"built by {Path(home.__file__ or home.__name__).name}:{name}"]
+        if any(isinstance(value, nn.Module) for value in held.values()):
+            notes.append("only the weights of the saved module are used")
+        return model, notes + load_weights(model, _state_dicts(held), self.key, unread, self._vet)
+
+    def _pretrained(
+        self, folder: Path, held: Mapping[str, Any], unread: Mapping[str, Placeholder]
+    ) -> tuple[nn.Module, list[str]]:
+        """Return the transformers model that a folder describes, with its weights, and notes."""
+        copies = _state_dicts(held)
+        # A distributed checkpoint has small dicts too, such as the optimiser's for each parameter.
+        most = max(map(len, copies.values()))
+        large = [path for path, copy in copies.items() if 2 * len(copy) > most]
+        chosen, notes = choose(copies if self.key else large, self.key, "weights")
+        stored = copies[chosen]
+        for placeholder in unread.values():
+            if placeholder.is_tensor or placeholder.holds_module:
+                raise placeholder.fault
+        self._vet(stored)
+        weights = {bare_name(name): it for name, it in stored.items() if isinstance(it, Tensor)}
+        model, how = build_pretrained(
+            folder, weights, self.arguments, self.limits, trust=self.trust
+        )
+        return model, how + notes
+
+
+def _state_dicts(held: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        path: value.state_dict() if isinstance(value, nn.Module) else value
+        for path, value in held.items()
+    }
 
 
 def _dataset_beside(saved: Mapping[Any, Any]) -> dict[str, str]:
@@ -128,39 +278,3 @@ def unwrapped(model: nn.Module) -> nn.Module:
     """Return the module inside a data-parallel wrapper, or the model itself."""
     parallel = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
     return model.get_submodule("module") if parallel else model
-
-
-def _whole(held: Mapping[str, Any], key: str | None) -> tuple[nn.Module, list[str]]:
-    """Return the saved module that `key` picks, and notes on the choice."""
-    modules = {path: value for path, value in held.items() if isinstance(value, nn.Module)}
-    if not modules or (key in held and key not in modules):
-        raise FileFault(
-            "holds only weights (a state dict), not the model that they belong to; pass "
-            "--model FILE.py:FACTORY, a function that builds it"
-        )
-    path, notes = choose(modules, key, "a module")
-    if list(modules) == ["model"]:  # The usual place needs no note.
-        notes = []
-    return unwrapped(modules[path]), notes
-
-
-def _built(
-    home: ModuleType,
-    name: str,
-    arguments: Mapping[str, Any],
-    held: Mapping[str, Any],
-    key: str | None,
-) -> tuple[nn.Module, list[str]]:
-    """Return the module that a factory builds, filled with the saved weights, and notes."""
-    model = call_function(home, name, arguments)
-    if not isinstance(model, nn.Module):
-        raise AuditError(f"--model: {name} returned a {type(model).__name__}; return an nn.Module")
-    model = unwrapped(model).cpu()
-    stored = {
-        path: value.state_dict() if isinstance(value, nn.Module) else value
-        for path, value in held.items()
-    }
-    notes = [f"built by {Path(home.__file__ or home.__name__).name}:{name}"]
-    if any(isinstance(value, nn.Module) for value in held.values()):
-        notes.append("only the weights of the saved module are used")
-    return model, notes + load_weights(model, stored, key)

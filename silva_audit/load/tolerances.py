@@ -23,6 +23,14 @@ RECORD_ALIGNMENT = 16
 # deep as `state_dict.ema.model` needs fewer.
 DEEPEST_WEIGHTS = 4
 
+# Folders and text.
+# Memory for each byte of a JSON file, as Python objects, and of text, as a tokenizer's output.
+BYTES_A_JSON_BYTE = 32
+BYTES_A_TEXT_BYTE = 32
+# Lines in a batch, unless `batch-size` says otherwise. A language model's output has a score for
+# every word of its vocabulary at every position, so a batch of 256 can take gigabytes.
+TEXT_BATCH_LINES = 16
+
 # Arrays and images.
 # Rows on which a layout is tried. One alone would broadcast, and so hide a wrong shape.
 TRIAL_ROWS = 2

@@ -11,7 +11,7 @@ import re
 import warnings
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from silva_networks.migration import CURRENT_VERSION, VERSION_KEY, FormerDefault
 
 from ..runtime.quoting import quoted, quoted_list
 from .files import FileFault
+from .pickles import Placeholder
 from .tolerances import DEEPEST_WEIGHTS
 
 _USUAL = ("", "model", "state_dict", "model_state_dict", "model_state", "net", "network", "module")
@@ -39,9 +40,19 @@ _CASTS = {
 Weights = dict[str, Any]
 
 
-def entries(saved: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+def entries(saved: Any) -> Iterator[tuple[str, Any]]:
     """Yield every module and every dict of tensors in a checkpoint, with its dotted key."""
-    if isinstance(saved, nn.Module):
+    return (entry for entry in _contents(saved) if not isinstance(entry[1], Placeholder))
+
+
+def placeholders(saved: Any) -> dict[str, Placeholder]:
+    """Return the placeholders that lie where `entries` looks, by their dotted keys."""
+    return {path: value for path, value in _contents(saved) if isinstance(value, Placeholder)}
+
+
+def _contents(saved: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Yield every module, placeholder and dict of tensors, with its dotted key."""
+    if isinstance(saved, nn.Module | Placeholder):
         yield path, saved
     elif isinstance(saved, Mapping | list | tuple) and depth <= DEEPEST_WEIGHTS:
         items = saved.items() if isinstance(saved, Mapping) else enumerate(saved)
@@ -50,7 +61,7 @@ def entries(saved: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, A
             if isinstance(value, Tensor) or str(key).endswith("_extra_state"):
                 weights[key] = value
             elif depth > 0 or key != "inputs":
-                yield from entries(value, _joined(path, str(key)), depth + 1)
+                yield from _contents(value, _joined(path, str(key)), depth + 1)
         if depth == 0:
             weights.pop("inputs", None)
         if weights and all(isinstance(key, str) for key in weights):
@@ -85,6 +96,10 @@ def _within(path: str, key: str) -> bool:
     return path == key or path.startswith(f"{key}.")
 
 
+def _is_usual(path: str) -> bool:
+    return set(path.split(".")) <= set(_USUAL)
+
+
 def choose(paths: Iterable[str], key: str | None, what: str) -> tuple[str, list[str]]:
     """Return the path that `key` names, or else that of the trained copy, and notes on it.
 
@@ -100,7 +115,7 @@ def choose(paths: Iterable[str], key: str | None, what: str) -> tuple[str, list[
         options = [key]
     if trained := [path for path in options if not _AVERAGED.search(path)]:
         options = trained
-    if usual := [path for path in options if set(path.split(".")) <= set(_USUAL)]:
+    if usual := [path for path in options if _is_usual(path)]:
         options = usual
     if len(options) > 1:
         raise FileFault(f"holds {what} under each of {quoted_list(options)}; choose one with --key")
@@ -146,8 +161,37 @@ def _copies(entry: str, weights: Weights, wanted: Mapping[str, str]) -> Iterator
         yield _Copy(entry, prefix, weights, count)
 
 
-def load_weights(model: nn.Module, stored: Mapping[str, Weights], key: str | None) -> list[str]:
-    """Fill `model` from the dict of `stored` that fits it, and return notes on which that was."""
+def _refuse_unread(
+    copy: _Copy, wanted: Mapping[str, str], unread: Mapping[str, Placeholder], key: str | None
+) -> None:
+    """Refuse a chosen copy that lacks an `unread` weight, or that stands in for unread weights."""
+    start = f"{copy.entry}." if copy.entry else ""
+    is_second_best = not _is_usual(copy.entry) or _AVERAGED.search(copy.path)
+    for path, placeholder in unread.items():
+        name = bare_name(path.removeprefix(start))
+        is_inside = path.startswith(start) and name.startswith(copy.prefix)
+        if is_inside and name.removeprefix(copy.prefix) in wanted:
+            raise placeholder.fault
+        if not placeholder.may_hold_weights:
+            continue
+        if copy.matches == 0:
+            raise placeholder.fault
+        owner = path.partition(".")[0] if placeholder.is_tensor else path
+        if key is None and is_second_best and _is_usual(owner):
+            raise FileFault(f"{placeholder.fault}; --key {quoted(copy.path)} takes other weights")
+
+
+def load_weights(
+    model: nn.Module,
+    stored: Mapping[str, Weights],
+    key: str | None,
+    unread: Mapping[str, Placeholder],
+    vet: Callable[[Weights], None],
+) -> list[str]:
+    """Fill `model` from the dict of `stored` that fits it, and return notes on which that was.
+
+    `unread` has the file's placeholders by their keys, and `vet` is shown the chosen weights.
+    """
     names = model.state_dict().keys()
     wanted = {bare_name(name): name for name in names}
     copies = [copy for entry in stored for copy in _copies(entry, stored[entry], wanted)]
@@ -161,6 +205,7 @@ def load_weights(model: nn.Module, stored: Mapping[str, Weights], key: str | Non
         fitting = {copy.path: copy for copy in copies if copy.matches >= best}
     path, notes = choose(fitting, key, "weights")
     copy = fitting[path]
+    _refuse_unread(copy, wanted, unread, key)
 
     rivals = tuple(c.prefix for c in fitting.values() if c.entry == copy.entry and c is not copy)
     state, beside = {}, []
@@ -187,6 +232,7 @@ def load_weights(model: nn.Module, stored: Mapping[str, Weights], key: str | Non
     wrappers = {part for name in copy.weights for part in name.split(".")[:-1]}
     wrappers -= {part for name in names for part in name.split(".")}
     notes += [f"prefix '{part}.' removed" for part in _WRAPPERS if part in wrappers]
+    vet(state)
     return notes + _fill(model, state)
 
 

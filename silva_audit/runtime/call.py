@@ -85,6 +85,11 @@ class Call:
         return replace(taken, labels=labels)
 
 
+def is_edge_list(tensor: Tensor) -> bool:
+    """Return whether a tensor has the form of a list of edges: int64, of shape (2, edges)."""
+    return tensor.dtype == torch.int64 and tensor.ndim == 2 and len(tensor) == 2
+
+
 def holds_graph(tensors: list[Tensor]) -> bool:
     """Return whether these tensors describe a graph over the first one's rows.
 
@@ -102,6 +107,6 @@ def holds_graph(tensors: list[Tensor]) -> bool:
         holds_tokens = first.ndim > 2 or not first.is_floating_point()
         if holds_tokens and first.shape[:2] == tensor.shape:
             return False
-        return tensor.dtype == torch.int64 and len(tensor) == 2
+        return is_edge_list(tensor)
 
     return any(t.layout != torch.strided for t in tensors) or any(map(lists_edges, tensors[1:]))

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .call import Call
+from .call import Call, is_edge_list
 
 Hashes = NDArray[np.uint64]
 _ELEMENTS_AT_ONCE = 2**22  # Hashing takes 12 bytes an element, so this needs 48 MiB.
@@ -77,9 +77,7 @@ class DataDigest:
 
 def _lists_edges(tensor: Tensor, nodes: int) -> bool:
     """Return whether a tensor is an edge list, of shape (2, edges), over this many nodes."""
-    if tensor.dtype != torch.int64 or tensor.ndim != 2 or len(tensor) != 2:
-        return False
-    return bool(((tensor >= 0) & (tensor < nodes)).all())
+    return is_edge_list(tensor) and bool(((tensor >= 0) & (tensor < nodes)).all())
 
 
 def _row_hashes(tensor: Tensor, real: Tensor | None = None) -> Hashes:

@@ -63,10 +63,14 @@ PAYLOADS = {
 @pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("payload", PAYLOADS)
 def test_no_code_runs_while_loading(payload, zipped, marker, save, model_in, data_in, refusal):
-    saved = {"model": nn.Linear(3, 2), "note": PAYLOADS[payload](marker)}
-    path = save(saved, _use_new_zipfile_serialization=zipped)
-    assert "--trust" in refusal(model_in, path)
+    model, note = nn.Linear(3, 2), PAYLOADS[payload](marker)
+    path = save({"model": model, "note": note}, _use_new_zipfile_serialization=zipped)
+    assert torch.equal(model_in(path).model.weight, model.weight)
     assert "--trust" in refusal(data_in, path)
+    path = save({"model": model, "inputs": [note]}, _use_new_zipfile_serialization=zipped)
+    assert "--trust" in refusal(model_in, path)
+    model.note = note
+    assert "--trust" in refusal(model_in, save(model, _use_new_zipfile_serialization=zipped))
     assert not marker.exists()
 
 
@@ -105,7 +109,7 @@ def test_import_lets_a_file_call_nothing(marker, write, archive, model_in, refus
         ("activation", functools.partial(os.mkdir), "'functools.partial'"),
         ("activation", nn.Linear, "uses 'torch.nn.modules.linear.Linear'"),
         ("activation", getattr, "uses '__builtin__.getattr'"),
-        ("activation", Path, "Path' in the model"),
+        ("activation", Path, "Path', which is not on the allow-list"),
         ("forward", torch.tanh, "replaces 'forward'"),
         ("train", nn.Identity(), "replaces 'train'"),
         ("_call_impl", torch.tanh, "replaces '_call_impl'"),
@@ -134,9 +138,9 @@ STREAMS = {
     "__new__": (LINEAR + WIDE + b"\x81", "calls 'torch.nn.modules.linear.Linear'"),
     "activation": (b"ctorch.nn.functional\nrelu\n)R", "calls 'relu'"),
     "bytes": (b"c__builtin__\nbytes\n" + number(10**12) + b"\x85R", "damaged"),
-    "bytearray": (b"c__builtin__\nbytearray\n" + number(10**12) + b"\x85R", "no module"),
-    "Tensor": (b"ctorch\nTensor\n" + WIDE + b"R", "no module"),
-    "ndarray": (b"cnumpy\nndarray\n" + WIDE + b"\x85R", "no module"),
+    "bytearray": (b"c__builtin__\nbytearray\n" + number(10**12) + b"\x85R", "allow-list"),
+    "Tensor": (b"ctorch\nTensor\n" + WIDE + b"R", "calls 'torch.Tensor'"),
+    "ndarray": (b"cnumpy\nndarray\n" + WIDE + b"\x85R", "calls 'numpy.ndarray'"),
     "codec": (b"c_codecs\nencode\n" + text("a") + text("punycode") + b"\x86R", "codec"),
     "class attribute": (LINEAR + SETS_X, "attributes set on a class"),
     "function attribute": (b"ctorch.nn.functional\nrelu\n" + SETS_X, "attributes set on a class"),

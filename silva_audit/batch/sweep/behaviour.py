@@ -4,11 +4,10 @@ The user's code may read an environment variable, or have native code open a fil
 watched, but their effect can be seen, for a few forward passes.
 """
 
-import hashlib
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ...answers import Metric
 from ...capture.runner import ForwardPass, Runner
@@ -18,6 +17,7 @@ from ...errors import describe
 from ...measure.reruns import Reruns
 from ...runtime.batches import Batches
 from ...runtime.call import tensors_in
+from ...runtime.exact_digest import exact_digest
 from ...runtime.isolation import isolated
 from ...runtime.snapshot import held_tensors
 from ..job import OpenJob
@@ -27,17 +27,9 @@ _GRADIENT_ROWS = 4  # Any row shows a change in how the gradient is taken.
 
 def behaviour_digest(job: OpenJob) -> str:
     """Return a SHA-256 of the model, the data, and what the one makes of the other."""
-    digest, settings = hashlib.sha256(), job.plan.settings
+    settings = job.plan.settings
     with isolated(settings.seed, None), job.subject.borrowed(settings.device):
-        for fact in _facts(job):
-            if isinstance(fact, Tensor):
-                for part in _dense_parts(fact.detach()):
-                    flat = part.cpu().clone(memory_format=torch.contiguous_format).view(-1)
-                    digest.update(repr((part.shape, part.dtype)).encode())
-                    digest.update(flat.view(torch.uint8).numpy().data)
-            else:
-                digest.update(repr(fact).encode())
-    return digest.hexdigest()
+        return exact_digest(_facts(job))
 
 
 def _facts(job: OpenJob) -> Iterator[object]:
@@ -90,15 +82,3 @@ def _gradient(forward_pass: ForwardPass, runner: Runner, memory_mib: int) -> lis
         return [*torch.autograd.grad(outputs, parameters, cotangents, allow_unused=True)]
     except Exception as error:  # It is for the audit to judge that.
         return [describe(error)]
-
-
-def _dense_parts(tensor: Tensor) -> list[Tensor]:
-    """Return plain tensors that hold all the numbers of one that may be sparse or nested."""
-    if tensor.is_nested:
-        return list(tensor.unbind())
-    if tensor.is_quantized:
-        return [tensor.dequantize()]
-    if tensor.layout != torch.strided:
-        sparse = tensor.to_sparse().coalesce()
-        return [sparse.indices(), sparse.values()]
-    return [tensor.resolve_conj().resolve_neg()]

@@ -1,27 +1,54 @@
-"""A sweep's checkpoints: their order and their names."""
+"""A sweep's checkpoints: which they are, their order and their names.
 
+A folder stands for the checkpoints directly in it. Those are its files with a checkpoint's suffix,
+its files with no suffix that torch or safetensors wrote, and its subfolders that hold a model, such
+as a Trainer's `checkpoint-500`. A folder that holds a model itself counts too, and comes last.
+Settings, logs and a trainer's saved optimiser are left out, also where a wildcard brings them.
+"""
+
+import glob
 import os
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ...errors import AuditError
+from ...runtime.locations import (
+    CONFIG,
+    WEIGHTS_FILES,
+    is_numbered_checkpoint,
+    is_shard,
+    is_training_state,
+    weights_file,
+)
 from ..destination import SWEEP_FILES, Inputs, stem_of
 
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".tar", ".safetensors", ".bin")
+_TEXT_SUFFIXES = (".json", ".jsonl", ".yaml", ".yml", ".toml", ".cfg", ".txt", ".log", ".md", ".py")
+# A zip archive, a pickle, or the eight bytes of length and the JSON of safetensors.
+_CHECKPOINT_START = re.compile(rb"PK\x03\x04|\x80[\x02-\x05]|.{4}\0{4}\{", re.DOTALL)
 
 
 def gather(paths: Iterable[Path], others: Inputs) -> list[Path]:
-    """Return the files named and those in the folders named, once each, epoch 2 before epoch 10.
+    """Return the checkpoints named and those in the folders named, once each, in natural order.
 
     `others`, such as the data, may lie in those folders without being checkpoints.
     """
+    named = [match for path in paths for match in _expanded(path)]
+    wanted = [path for path in named if not _is_companion(path)] or named
     by_full_path: dict[str, Path] = {}
-    for path in paths:
-        files = _checkpoints_in(path, others) if path.is_dir() else [path]
-        by_full_path |= {_full_path(file): file for file in files}
-    return [by_full_path[name] for name in sorted(by_full_path, key=_natural_order)]
+    for path in wanted:
+        found = _checkpoints_in(path, others) if path.is_dir() else [path]
+        by_full_path |= {_full_path(each): each for each in found}
+    holders = {str(Path(name).parent) for name in by_full_path}
+
+    def order(name: str) -> tuple[list[str | int], str]:
+        # A run's final model lies in the folder that holds its checkpoints.
+        return _natural_order(name + os.sep + chr(sys.maxunicode) if name in holders else name)
+
+    return [by_full_path[name] for name in sorted(by_full_path, key=order)]
 
 
 def names(paths: Sequence[Path]) -> list[tuple[str, str]]:
@@ -44,15 +71,77 @@ def names(paths: Sequence[Path]) -> list[tuple[str, str]]:
     return named
 
 
+def _expanded(path: Path) -> list[Path]:
+    """Return what a wildcard matches, if the shell has left one, as those of Windows do."""
+    if os.path.lexists(path) or not any(mark in str(path) for mark in "*?["):
+        return [path]
+    # Unlike `Path.glob`, this takes an absolute pattern and leaves out hidden files.
+    matches = glob.glob(os.path.expanduser(path), recursive=True)  # noqa: PTH111, PTH207
+    if not matches:
+        raise AuditError(f"nothing matches {path}; check the pattern")
+    return [Path(match) for match in matches]
+
+
+def _is_companion(path: Path) -> bool:
+    """Return whether this is a file that a run leaves beside its checkpoints, such as a config."""
+    if not path.is_file():
+        return False
+    is_text = path.suffix.lower() in _TEXT_SUFFIXES and not _starts_like_checkpoint(path)
+    return is_text or is_training_state(path)
+
+
 def _checkpoints_in(folder: Path, others: Inputs) -> list[Path]:
-    files = [
-        path
-        for path in folder.iterdir()
-        if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".") and path not in others
-    ]
-    if not files:
-        raise AuditError(f"{folder} holds no checkpoint ({', '.join(_SUFFIXES)})")
-    return files
+    """Return the checkpoints that a folder stands for."""
+    weights = weights_file(folder)
+    # A lone `model.safetensors` is a checkpoint like any other file.
+    is_lone_file = weights is not None and weights.suffix.lower() in _SUFFIXES
+    is_model = weights is not None and (not is_lone_file or (folder / CONFIG).exists())
+    if weights is not None and is_numbered_checkpoint(folder):
+        return [folder]
+    members = [p for p in folder.iterdir() if not p.name.startswith(".") and p not in others]
+    if is_model:
+        own = {Path(name).parts[0] for name in WEIGHTS_FILES}
+        members = [path for path in members if path.name not in own and not is_shard(path)]
+    found = _checkpoint_files([path for path in members if not path.is_dir()])
+    subfolders = [path for path in members if path.is_dir()]
+    # One that has lost its weights must show as an error, and not go missing.
+    found += [path for path in subfolders if weights_file(path) or _is_trainers(path)]
+    if is_model or (not found and _is_trainers(folder)):
+        found.append(folder)
+    if not found:
+        raise AuditError(
+            f"{folder} holds no checkpoint ({', '.join(_SUFFIXES)}, one without a suffix, or a "
+            "folder such as checkpoint-500); for files in subfolders, use a pattern"
+        )
+    return found
+
+
+def _is_trainers(folder: Path) -> bool:
+    return folder.name.startswith("checkpoint-") and is_numbered_checkpoint(folder)
+
+
+def _checkpoint_files(files: list[Path]) -> list[Path]:
+    """Return those of a folder's files that are checkpoints."""
+    files = [path for path in files if not is_training_state(path)]
+    bare = [path for path in files if stem_of(path) == path.name]
+    # An empty or damaged `step_3` counts beside a sound `step_2`, so that it shows as an error.
+    families = {_without_digits(path) for path in bare if _starts_like_checkpoint(path)}
+    suffixed = [path for path in files if path.suffix.lower() in _SUFFIXES]
+    return suffixed + [path for path in bare if _without_digits(path) in families]
+
+
+def _without_digits(path: Path) -> str:
+    return re.sub(r"\d+", "0", path.name)
+
+
+def _starts_like_checkpoint(path: Path) -> bool:
+    try:
+        if not path.is_file():  # Opening a pipe would wait.
+            return False
+        with path.open("rb") as file:
+            return bool(_CHECKPOINT_START.match(file.read(9)))
+    except OSError:
+        return True  # Its audit will say why it cannot be read.
 
 
 def _full_path(path: Path) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ...plugins import ENTRY_POINT_GROUP, plugin_versions
 from ...runtime.installation import version
+from ...runtime.locations import files_of_model
 
 _MOST_HASHED_BYTES = 2**20  # Source and settings are smaller; a larger file is data.
 _distributions = cache(metadata.packages_distributions)
@@ -27,6 +28,16 @@ def digest(path: Path) -> str | None:
             return None
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None
+
+
+def checkpoint_digest(path: Path) -> str | None:
+    """Return a digest of the content of a model's file or folder, or `None` if it is unreadable."""
+    if not path.is_dir():
+        return digest(path)
+    try:
+        return digest_of([(file.name, digest(file)) for file in files_of_model(path)])
     except OSError:
         return None
 

@@ -19,7 +19,7 @@ from ..lock import locked
 from ..places import place_of
 from .checkpoints import gather, names
 from .executors import Executor
-from .fingerprints import digest
+from .fingerprints import checkpoint_digest
 from .ledger import Ledger, LedgerEntry
 from .table import Row, error_rows, report_rows, summary_csv, summary_page
 from .worker import Outcome
@@ -29,7 +29,7 @@ _UNFINISHED = "not audited yet; run the sweep again to resume it"
 
 @dataclass
 class Checkpoint:
-    """One model file of a sweep, and how far the sweep has come with it.
+    """One model of a sweep, and how far the sweep has come with it.
 
     Attributes:
         label: Its name in the table, with as few folders as tell it apart.
@@ -112,7 +112,7 @@ class Sweep:
         ledger = Ledger(self.folder / SWEEP_LEDGER, job)
         for done, checkpoint in enumerate(self.checkpoints):
             progress("Reading checkpoints", done, len(self.checkpoints))
-            checkpoint.sha256 = digest(checkpoint.path)
+            checkpoint.sha256 = checkpoint_digest(checkpoint.path)
             if not fresh:
                 checkpoint.earlier = _earlier_audit(checkpoint, ledger)
             # Where the user's code runs, a worker must first see that it still does the same.

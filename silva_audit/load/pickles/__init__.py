@@ -10,7 +10,7 @@ So a file is read in two steps:
 
 1. `read_checkpoint` opens the container (`checkpoint`) and follows the pickle (`unpickler`). A
    class on the fixed list (`allowed`) only receives attributes, and the only calls are to our own
-   checked functions (`standins`).
+   checked functions (`standins`). Any other name is inert (`placeholders`).
 2. `vet` checks the part that will be used, so that calling it is as safe as loading it
    (`vetting`). `check_structure` makes the rest safe to search for that part.
 
@@ -19,7 +19,18 @@ devices become the CPU, sparse tensors share no memory, a state dict has no `_me
 training script's bookkeeping, such as its optimiser, becomes a placeholder.
 """
 
-from .checkpoint import PICKLED, read_checkpoint
+from .checkpoint import PICKLED, read_checkpoint, read_embedded, read_plain
+from .placeholders import Placeholder, UnlistedName
 from .vetting import check_loops, check_structure, vet
 
-__all__ = ["PICKLED", "check_loops", "check_structure", "read_checkpoint", "vet"]
+__all__ = [
+    "PICKLED",
+    "Placeholder",
+    "UnlistedName",
+    "check_loops",
+    "check_structure",
+    "read_checkpoint",
+    "read_embedded",
+    "read_plain",
+    "vet",
+]

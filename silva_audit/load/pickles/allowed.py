@@ -85,38 +85,15 @@ _SILVA = {
     """,
 }
 
-# What training scripts save beside their weights. These are never imported or built: each
-# becomes a placeholder, which is an error only inside the model or its inputs.
-_BOOKKEEPING = {
-    "__builtin__": "bool bytearray dict float int list long range slice tuple unicode xrange",
-    "collections": "defaultdict deque",
-    "datetime": "date datetime timedelta timezone",
-    "pathlib": "Path PosixPath WindowsPath PurePosixPath PureWindowsPath",
-    "pathlib._local": "Path PosixPath WindowsPath PurePosixPath PureWindowsPath",
-    "typing": "Any",
-    "easydict": "EasyDict",
-    "yacs.config": "CfgNode",
-    "omegaconf.base": "ContainerMetadata Metadata",
-    "omegaconf.dictconfig": "DictConfig",
-    "omegaconf.listconfig": "ListConfig",
-    "omegaconf.nodes": "AnyNode BooleanNode FloatNode IntegerNode StringNode",
-    "lightning.fabric.utilities.data": "AttributeDict",
-    "lightning.pytorch.utilities.parsing": "AttributeDict",
-    "lightning_fabric.utilities.data": "AttributeDict",
-    "pytorch_lightning.utilities.parsing": "AttributeDict",
-    "pytorch_lightning.callbacks.early_stopping": "EarlyStopping",
-    "pytorch_lightning.callbacks.model_checkpoint": "ModelCheckpoint",
-    "torch.torch_version": "TorchVersion",
-    "torch.optim.adam": "Adam",
-    "torch.optim.adamw": "AdamW",
-    "torch.optim.rmsprop": "RMSprop",
-    "torch.optim.sgd": "SGD",
-    "torch": "Tensor",
-    "torch._C": "_VariableFunctionsClass",
-    "numpy": "ndarray",
-}
-BOOKKEEPING = frozenset(
-    f"{home}.{name}" for home, names in _BOOKKEEPING.items() for name in names.split()
+# Classes that `torch.save` names as an argument of one of the stand-ins. They are never built.
+ARGUMENTS = frozenset(["torch.Tensor", "torch._C._VariableFunctionsClass", "numpy.ndarray"])
+
+# transformers' dicts of model inputs. Each is read as the plain dict in its attribute `data`.
+ENCODINGS = frozenset(
+    [
+        "transformers.tokenization_utils_base.BatchEncoding",
+        "transformers.feature_extraction_utils.BatchFeature",
+    ]
 )
 
 ELEMENTWISE = {name: getattr(torch, name) for name in _ELEMENTWISE.split()}

@@ -18,8 +18,9 @@ from ...runtime.quoting import quoted
 from ...settings import Limits
 from ..files import UNTRUSTED, FileFault, Kind, check_unpacked
 from ..tolerances import RECORD_ALIGNMENT
+from .placeholders import UnlistedName
 from .standins import Storage, expect
-from .unpickler import Unpickler, unknown_name
+from .unpickler import Unpickler
 
 Lookup = Callable[[str], Any]
 PICKLED = (Kind.CHECKPOINT, Kind.OLD_CHECKPOINT, Kind.PICKLE)
@@ -44,7 +45,9 @@ def read_checkpoint(
         with zipfile.ZipFile(path) as archive:
             _check_archive(archive, path.stat().st_size, limits, trust)
             if not trust:
-                return _read_archive(archive, path, own, limits, mapped)
+                with path.open("rb") as file:
+                    whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+                return _read_archive(archive, whole, own, limits, mapped)
     check_unpacked(path.stat().st_size, limits)
     if trust:
         return _read_trusted(path, kind, own)
@@ -53,6 +56,27 @@ def read_checkpoint(
             f"is a plain pickle, which can run code; save it with torch.save, or, {UNTRUSTED}"
         )
     return _read_old(path.read_bytes(), own, limits)
+
+
+def read_embedded(content: bytearray, limits: Limits) -> Any:
+    """Return the object that `torch.save` wrote as `content`. It is still to be vetted."""
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        _check_archive(archive, len(content), limits, trust=False)
+        return _read_archive(archive, content, _no_own_code, limits, mapped=False)
+
+
+def read_plain(content: bytes, limits: Limits) -> Any:
+    """Return what `pickle.dump` wrote: plain data, and a placeholder for each object."""
+
+    def storage(_: Any) -> None:
+        expect(False, "a storage in a plain pickle")
+
+    unpickler = Unpickler(storage, _no_own_code, len(content), limits, newer=True)
+    return unpickler.load(io.BytesIO(content))
+
+
+def _no_own_code(_path: str) -> None:
+    return None
 
 
 def _check_archive(archive: zipfile.ZipFile, size: int, limits: Limits, trust: bool) -> None:
@@ -90,14 +114,12 @@ def _bytes_at(buffer: Any, start: int, size: int) -> Tensor:
 
 
 def _read_archive(
-    archive: zipfile.ZipFile, path: Path, own: Lookup, limits: Limits, mapped: bool
+    archive: zipfile.ZipFile, whole: Any, own: Lookup, limits: Limits, mapped: bool
 ) -> Any:
-    """Return the object in a zip archive, the format since torch 1.6."""
+    """Return the object in a zip archive, the format since torch 1.6. `whole` is its bytes."""
     records = {record.filename.split("/", 1)[-1]: record for record in archive.infolist()}
     if "byteorder" in records and archive.read(records["byteorder"]) != b"little":
         raise FileFault(f"was saved on a big-endian machine; {UNTRUSTED}")
-    with path.open("rb") as file:
-        whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     loaded: dict[str, Tensor] = {}
 
     def storage(saved: Any) -> Storage:
@@ -158,7 +180,7 @@ def _read_trusted(path: Path, kind: Kind, own: Lookup) -> Any:
                 return own(f"{module}.{name}") or super().find_class(module, name)
             except (ImportError, AttributeError):
                 if module.startswith("silva_networks"):
-                    raise unknown_name(f"{module}.{name}") from None
+                    raise UnlistedName(f"{module}.{name}") from None
                 raise FileFault(
                     f"needs {quoted(f'{module}.{name}')}, which cannot be imported; install its "
                     "package, or pass the file that defines it with --import FILE.py"

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ...runtime.quoting import quoted
 from ...settings import Limits
-from ..files import UNTRUSTED, FileFault, check_shape, check_unpacked, past_limit
+from ..files import UNTRUSTED, FileFault, UntrustedPart, check_shape, check_unpacked, past_limit
 from ..tolerances import MOST_AXES, MOST_KEY_PARTS, REPEATED_ELEMENT_COST
 from .allowed import ELEMENTWISE
 
@@ -72,6 +72,9 @@ class ArrayType:
     dtype: np.dtype[Any]
 
 
+_PLAIN_KEYS = (str, bytes, float, np.generic, Name, Enum, Tensor, torch.dtype, torch.device)
+
+
 def expect(condition: object, what: str) -> None:
     """Refuse the file as damaged unless the condition holds. `what` is the fault, as a noun."""
     if not condition:
@@ -85,7 +88,7 @@ def as_key(key: Any) -> Any:
     """
     parts = key if type(key) is tuple and len(key) <= MOST_KEY_PARTS else (key,)
     for part in parts:
-        plain = part is None or isinstance(part, str | bytes | float | np.generic | Name | Enum)
+        plain = part is None or isinstance(part, _PLAIN_KEYS)
         expect(plain or (isinstance(part, int) and abs(part) < 2**64), "a key that is not plain")
     return key
 
@@ -106,7 +109,7 @@ def _getattr(owner: Any, name: Any) -> Any:
     ours = isinstance(owner, Name) and owner.path == "torch._C._VariableFunctionsClass"
     if not (ours and isinstance(name, str) and name in ELEMENTWISE):
         shown = quoted(name) if isinstance(name, str) else "an attribute"
-        raise FileFault(f"looks up {shown}, which is not an allowed activation; {UNTRUSTED}")
+        raise UntrustedPart(f"looks up {shown}, which is not an allowed activation; {UNTRUSTED}")
     return ELEMENTWISE[name]
 
 
@@ -133,7 +136,7 @@ def _counter(counts: Any) -> Counter[Any]:
 
 def _layout(name: Any) -> torch.layout:
     if as_key(name) not in _LAYOUTS:
-        raise FileFault(
+        raise UntrustedPart(
             f"holds a tensor in the layout {quoted(name)}; save it as dense, COO, CSR or CSC, or, "
             f"{UNTRUSTED}"
         )
@@ -143,7 +146,7 @@ def _layout(name: Any) -> torch.layout:
 def _array_type(code: Any, *_flags: Any) -> ArrayType:
     """Return a NumPy dtype of numbers or text, from a code such as "f4" or "U2" alone."""
     if not (isinstance(code, str) and re.fullmatch(r"[biufcSU]\d{1,4}", code)):
-        raise FileFault(f"holds a NumPy array of objects or records; {UNTRUSTED}")
+        raise UntrustedPart(f"holds a NumPy array of objects or records; {UNTRUSTED}")
     return ArrayType(np.dtype(code))
 
 
@@ -260,7 +263,7 @@ class StandIns:
     def _sparse(self, layout: Any, parts: Any) -> Tensor:
         """Return a sparse tensor, checked and copied, since torch's kernels trust its indices."""
         if not self._filled:
-            raise FileFault(f"holds a sparse tensor in torch's old format; {UNTRUSTED}")
+            raise UntrustedPart(f"holds a sparse tensor in torch's old format; {UNTRUSTED}")
         expect(any(layout is it for it in _SPARSE_LAYOUTS), "a bad sparse tensor")
         # The indices (two tensors of them if compressed) and the values come before the shape.
         count = 2 if layout is torch.sparse_coo else 3

@@ -2,15 +2,14 @@
 
 A file may give attributes to the listed classes, store a listed activation function, and carry the
 hooks of spectral and weight normalisation. It may hold dense and sparse tensors, and NumPy arrays
-of numbers. It may not replace a method, carry any other hook, or hold an array of objects. Paths,
-dates, common optimisers and Lightning or OmegaConf settings are skipped, and may not be part of the
-model or its inputs. Solver settings are validated again.
+of numbers. It may not replace a method, carry any other hook, or hold an array of objects. Whatever
+else it names is a placeholder, which may not be part of the model or its inputs. Solver settings
+are validated again.
 """
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
-from enum import Enum
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,9 +20,10 @@ from silva_networks.solvers import SolverConfig
 from ...errors import describe
 from ...runtime.quoting import quoted
 from ...settings import Limits
-from ..files import UNTRUSTED, FileFault, past_limit
+from ..files import UNTRUSTED, FileFault, UntrustedPart, past_limit
 from ..tolerances import MOST_REPEATS
 from .allowed import HOOKS
+from .placeholders import Placeholder, parts_of
 from .standins import ArrayType, Name, Storage, expect
 
 # Attributes of allowed classes that set the length of a loop.
@@ -65,7 +65,7 @@ def restore(instance: Any, state: Mapping[Any, Any], limits: Limits) -> None:
         expect(isinstance(name, str), "an attribute without a name")
         compiled = name == "_compiled_call_impl" and value is not None
         if compiled or name.startswith("__") or inspect.isroutine(getattr(cls, name, None)):
-            raise FileFault(f"replaces {quoted(name)} of a {cls.__name__}; {UNTRUSTED}")
+            raise UntrustedPart(f"replaces {quoted(name)} of a {cls.__name__}; {UNTRUSTED}")
     if cls.__module__.startswith(("torch.", "silva_networks.")):
         check_loops(state, limits)
         # Such as a pooling or a weight that is looked up by its name.
@@ -87,17 +87,6 @@ def _checked_config(state: Mapping[str, Any]) -> SolverConfig:
         raise FileFault(
             f"holds invalid solver settings ({describe(error)}); correct them and save it again"
         ) from None
-
-
-def _parts(value: Any) -> Iterable[Any]:
-    """Return the values that a container or an object holds directly."""
-    if isinstance(value, dict):
-        return value.values()
-    if isinstance(value, list | tuple | set | frozenset):
-        return value
-    if isinstance(value, type | Enum) or inspect.isroutine(value):
-        return ()
-    return getattr(value, "__dict__", {}).values()
 
 
 def check_structure(
@@ -127,7 +116,7 @@ def check_structure(
             known[id(value)] = None
             check(value)
             if depth < limits.nesting:
-                for part in _parts(value):
+                for part in parts_of(value):
                     below, count = visit(part, depth + 1)
                     height, size = max(height, below + 1), size + count
             known[id(value)] = height, size
@@ -147,6 +136,8 @@ def vet(root: Any, is_own: Callable[[Any], bool], limits: Limits) -> None:
     """
 
     def check(value: Any) -> None:
+        if isinstance(value, Placeholder):
+            raise value.fault
         if isinstance(value, Name):
             raise FileFault(f"uses {quoted(value.path)} in the model or its inputs; {UNTRUSTED}")
         expect(not isinstance(value, Storage | ArrayType), "a storage outside a tensor")
@@ -157,19 +148,24 @@ def vet(root: Any, is_own: Callable[[Any], bool], limits: Limits) -> None:
 
 
 def _check_module(module: nn.Module, is_own: Callable[[Any], bool]) -> None:
-    """Refuse a module whose tables are not those of `nn.Module`, or that has a foreign hook."""
+    """Refuse a module whose tables are not those of `nn.Module`, or that has a foreign hook.
+
+    A placeholder is let through, for the walk to refuse it by its name.
+    """
     attributes, name = vars(module), type(module).__name__
     expect(type(attributes.get("training")) is bool, f"a {name} without its attributes")
     for table in (*_MEMBERS, *_HOOK_TABLES):
         expect(isinstance(attributes.get(table), dict), f"a {name} without {table}")
     for table, kind in _MEMBERS.items():
         for key, member in attributes[table].items():
-            fits = isinstance(key, str) and (member is None or isinstance(member, kind))
+            fits = isinstance(key, str) and (
+                member is None or isinstance(member, kind | Placeholder)
+            )
             expect(fits, f"a {name} with a stray entry in {table}")
     for table in _HOOK_TABLES:
         for hook in attributes[table].values():
             inner = getattr(hook, "hook", hook) if type(hook) in HOOKS else hook
-            if type(inner) not in HOOKS and not is_own(inner):
+            if type(inner) not in (*HOOKS, Placeholder) and not is_own(inner):
                 raise FileFault(
                     f"has a hook in {table} of a {name} that is not spectral or weight "
                     f"normalisation; remove it before saving, or, {UNTRUSTED}"
