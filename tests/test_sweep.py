@@ -1,10 +1,12 @@
 import contextlib
 import csv
-import multiprocessing
+import importlib
+import multiprocessing.forkserver
 import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from pathlib import Path
@@ -22,6 +24,7 @@ from silva_audit.batch.sweep import Processes, checkpoints, ledger
 from silva_audit.batch.sweep.table import report_rows, summary_csv
 from silva_audit.batch.sweep.worker import Outcome, outcome_of
 from silva_audit.errors import AuditError, without_folders
+from tests import forked as forking
 from tests.answers.models import classifier, mostly_right, quickly, rows
 from tests.cli.running import (
     COMMAND,
@@ -37,6 +40,7 @@ from tests.cli.running import (
     timeless,
     wait_until,
 )
+from tests.load.trainers import albert, train_with_transformers
 
 # A checkpoint's first bias says what loading it does: 7 crashes, and 8 waits for the file `go`.
 SCRIPTED = f"""{FACTORY}
@@ -83,6 +87,18 @@ def audited(monkeypatch):
 
     monkeypatch.setattr(Processes, "run", here)
     return seen
+
+
+@pytest.fixture(scope="module")
+def fork_server():
+    yield
+    multiprocessing.forkserver._forkserver._stop()
+
+
+@pytest.fixture
+def forked(fork_server, monkeypatch):
+    """Runs a sweep's audits in real workers that start quickly."""
+    forking.fork_workers(monkeypatch.setattr)
 
 
 def table(out="reports"):
@@ -172,7 +188,7 @@ def test_only_what_changed_is_redone(audited):
     assert redone("--max-radius", "0.9") == both
 
 
-def test_a_change_to_what_the_factory_imports_or_reads_is_seen():
+def test_a_change_to_what_the_factory_imports_or_reads_is_seen(forked):
     Path("parts").mkdir()
     Path("parts/budget.py").write_text("STEPS = int(open('steps.txt').read())")
     Path("steps.txt").write_text("100")
@@ -213,6 +229,86 @@ def score(output, labels):
 """
 
 
+def test_a_new_version_of_a_package_that_the_model_imported_is_seen(forked, monkeypatch):
+    def is_redone(**versions):
+        for name, version in versions.items():
+            (site / f"{name}_kit.dist-info").mkdir(parents=True, exist_ok=True)
+            (site / f"{name}_kit.dist-info/top_level.txt").write_text(name)
+            (site / f"{name}_kit.dist-info/METADATA").write_text(
+                f"Name: {name}-kit\nVersion: {version}\n"
+            )
+            (site / f"{name}.py").touch()
+        result = run("sweep", "a.pt", "--model", "net.py:build", "--quick", "--format", "json")
+        assert result.code == 0
+        return "already up to date" not in result.out
+
+    site = Path("site-packages").absolute()
+    monkeypatch.syspath_prepend(site)
+    Path("net.py").write_text("import used" + FACTORY)
+    torch.save(layer().state_dict(), "a.pt")
+    assert is_redone(used="1.0", unused="1.0")
+    assert not is_redone(unused="1.1")
+    assert is_redone(used="1.1")
+
+
+def test_another_arg_is_seen(audited):
+    Path("net.py").write_text(
+        FACTORY.replace("build()", "build(steps, tag)").replace("100", "steps")
+    )
+    torch.save(layer().state_dict(), "a.pt")
+    line = ("sweep", "a.pt", "--model", "net.py:build", "--quick", "--format", "json")
+    for steps, tag, code, audits in (
+        (100, "a", 0, 1),
+        (100, "a", 0, 1),
+        (100, "b", 0, 2),
+        (2, "b", 1, 3),
+    ):
+        assert run(*line, "--arg", f"steps={steps}", "--arg", f"tag={tag}").code == code
+        assert len(audited) == audits
+
+
+def test_a_trainers_run_is_its_checkpoint_folders_and_then_its_final_model(audited):
+    train_with_transformers(albert(), "run")
+    assert Path("run/checkpoint-1/optimizer.pt").exists()
+    Path("run/checkpoint-1").rename("run/checkpoint-10")
+    for path in Path("run/checkpoint-2").glob("tokenizer*"):
+        path.unlink()  # The run's own then serves.
+    Path("lines.txt").write_text("the loop settles\nloop\n")
+    line = ("sweep", "run", "--data", "lines.txt", "--select", "non-finite", "--format", "json")
+    assert run(*line, "--quick").code == 0
+    assert verdicts() == [("checkpoint-2", "pass"), ("checkpoint-10", "pass"), ("run", "pass")]
+    audited.clear()
+    Path("run/checkpoint-10/model.safetensors").unlink()
+    assert run(*line, "--quick").code == 2
+    assert [verdict for _, verdict in verdicts()] == ["pass", "error", "pass"]
+    assert audited == ["checkpoint-10"]
+    assert gathered("run/checkpoint-*") == ["run/checkpoint-2", "run/checkpoint-10"]
+
+
+def gathered(*paths):
+    return [path.as_posix() for path in checkpoints.gather(map(Path, paths), Inputs([]))]
+
+
+def test_checkpoints_without_a_suffix_beside_a_config():
+    Path("run/logs").mkdir(parents=True)
+    for name in ("step_10", "step_9", "optimizer.pt"):
+        torch.save(torch.ones(1), f"run/{name}")
+    save_file({"x": torch.ones(1)}, "run/best")
+    for name in ("all_config.yaml", "net.py", "DONE", "step_11"):
+        Path("run", name).touch()
+    assert gathered("run") == ["run/best", "run/step_9", "run/step_10", "run/step_11"]
+    assert gathered("run/all_config.yaml", "run/net.py", "run/step_9") == ["run/step_9"]
+
+
+def test_wildcards_that_the_shell_left_are_expanded():
+    for name in ("a/e10.pt", "a/e9.pt", "a/e[9].pt", "b/c/e1.pt", "a/.e1.pt"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True), Path(name).touch()
+    assert gathered("a/e?.pt", "a/e1*") == ["a/e9.pt", "a/e10.pt"]
+    assert gathered("a/e[9].pt") == ["a/e[9].pt"]
+    assert gathered("**/*1.pt") == ["b/c/e1.pt"]
+    assert run("sweep", "a/*.ckpt").refused("nothing matches a/*.ckpt")
+
+
 @pytest.mark.parametrize("change", ["steps", "train steps", "detach", "metric", "last batch"])
 def test_a_change_that_only_the_users_code_can_see_is_seen(change, audited, monkeypatch):
     def is_redone():
@@ -247,9 +343,19 @@ def test_no_older_report_looks_current_while_its_checkpoint_awaits_an_audit(audi
     assert "b.previous.json" not in names()
 
 
-def test_a_change_to_the_plugins_is_seen():
+def test_a_change_to_the_plugins_is_seen(forked):
+    def forget():
+        plugins.installed_plugins.cache_clear(), plugins._entry_points.cache_clear()
+        sys.modules.pop("extra", None)
+        importlib.invalidate_caches()
+
     def is_redone(**environment):
-        result = spawn("sweep", "a.pt", "--quick", "--format", "json", **environment)
+        with pytest.MonkeyPatch.context() as patch:
+            if environment:
+                patch.syspath_prepend(environment["PYTHONPATH"])
+            forget()
+            result = run("sweep", "a.pt", "--quick", "--format", "json")
+        forget()
         assert result.code == 0
         return "already up to date" not in result.out
 
@@ -289,8 +395,8 @@ def test_an_error_before_any_audit_leaves_no_pass_and_costs_no_audit(audited):
     assert verdicts() == [("the sweep", "error")]
 
 
-def test_a_checkpoint_that_goes_bad_loses_its_pass_and_leaks_no_folder(audited, tmp_path):
-    path = save(tmp_path / "jane doe" / "a.pt")
+def test_a_checkpoint_that_goes_bad_loses_its_pass_and_leaks_no_folder(audited, tmp_path_factory):
+    path = save(tmp_path_factory.mktemp("elsewhere") / "jane doe" / "a.pt")
     run("sweep", path)
     path.write_bytes(b"")
     assert run("sweep", path).code == 2
@@ -377,12 +483,18 @@ def test_natural_order_holds_across_folders_and_spellings():
     ]
 
 
-def test_two_jobs_run_at_once():
+def test_two_jobs_run_at_once(forked):
+    def release():
+        try:
+            return wait_until(lambda: len(waiting()) == 2)
+        finally:
+            Path("go").touch()
+
     scripted_run(8, 8)
-    with started(*COMMAND, "sweep", *WEIGHTS, "--jobs", 2) as sweep:
-        wait_until(lambda: len(waiting()) == 2)
-        Path("go").touch()
-        assert sweep.wait(60) == 0
+    with ThreadPoolExecutor(1) as pool:
+        met = pool.submit(release)
+        assert run("sweep", *WEIGHTS, "--jobs", 2).code == 0
+    assert met.result()
 
 
 def test_one_worker_serves_many_jobs_and_keeps_to_itself():
@@ -421,15 +533,16 @@ def test_a_worker_that_dies_in_the_middle_of_its_answer_is_noticed():
         assert worker.submit(os.getppid).result(60) == os.getpid()
 
 
-def test_a_crash_or_a_timeout_costs_only_its_own_checkpoint():
+def test_a_crash_or_a_timeout_costs_only_its_own_checkpoint(forked):
     scripted_run(7, 0, 8, 0)
     assert run("sweep", *WEIGHTS, "--jobs", 1, "--timeout", 4).code == 2
     assert [verdict for _, verdict in verdicts()] == ["error", "pass", "error", "pass"]
     assert "died" in table()[0]["message"] and "timeout" in table()[2]["message"]
     assert "exit code 0" in table()[0]["message"]
     # Python's own tracker of semaphores lives as long as this process. The next test sees it end.
-    children = [" ".join(child.cmdline()) for child in psutil.Process().children()]
-    assert [line for line in children if "resource_tracker" not in line] == []
+    server = multiprocessing.forkserver._forkserver._forkserver_pid
+    others = [child for child in psutil.Process().children(recursive=True) if child.pid != server]
+    assert [child for child in others if "resource_tracker" not in str(child.cmdline())] == []
 
 
 @pytest.mark.parametrize(
@@ -465,7 +578,7 @@ def test_an_interrupted_sweep_leaves_no_worker_and_resumes(ending, send, audited
 
 
 @contextlib.contextmanager
-def cluster(workers, nanny="--no-nanny"):
+def cluster(workers, *flags):
     """A real scheduler and workers. Every listener is on the loopback address."""
     dask = [sys.executable, "-m", "dask"]
     local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -476,22 +589,22 @@ def cluster(workers, nanny="--no-nanny"):
         address = wait_until(lambda: Path("scheduler.json").read_text().partition('"tcp://')[2])
         # The workers start elsewhere, as they would on another machine.
         Path("node").mkdir()
-        worker = [*dask, "worker", "--nthreads", 1, nanny, "--local-directory", ".", *local]
+        worker = [*dask, "worker", "--nthreads", 1, *flags, "--local-directory", ".", *local]
         nodes = [stack.enter_context(started(*worker, cwd="node")) for _ in range(workers)]
         yield f"tcp://{address.split(chr(34))[0]}", scheduler, nodes
 
 
-def test_dask_loses_a_worker_and_nothing_else_and_gives_the_local_numbers():
+def test_dask_loses_a_worker_and_nothing_else_and_gives_the_local_numbers(forked):
     scripted_run(8, 8, 7, 0)
     with (
-        cluster(workers=2) as (address, scheduler, nodes),
+        cluster(2, "--no-nanny", "--preload", forking.__file__) as (address, scheduler, nodes),
         started(*COMMAND, "sweep", *WEIGHTS, "--scheduler", address, "--out", "dask") as sweep,
     ):
         audit = wait_until(waiting)[0]
         for process in (scheduler, *nodes):
             sockets = psutil.Process(process.pid).net_connections()
             assert {s.laddr.ip for s in sockets if s.status == "LISTEN"} <= {"127.0.0.1"}
-        (victim,) = (node for node in nodes if node.pid == audit.ppid())
+        (victim,) = (node for node in nodes if node.pid == audit.parent().ppid())
         victim.kill()
         wait_until(lambda: has_ended(audit))
         Path("go").touch()
@@ -507,7 +620,7 @@ def test_dask_loses_a_worker_and_nothing_else_and_gives_the_local_numbers():
 
 def test_a_dask_worker_under_a_nanny_audits_only_with_the_sweeps_plugins():
     save("a.pt")
-    with cluster(workers=1, nanny="--nanny") as (address, _, (nanny,)):
+    with cluster(1, "--nanny") as (address, _, (nanny,)):
         line = ("sweep", "a.pt", "--quick", "--scheduler", address)
         assert spawn(*line).code == 0
         assert spawn(*line, **install("PLUGINS = []")).code == 2
@@ -518,7 +631,7 @@ def test_a_dask_worker_under_a_nanny_audits_only_with_the_sweeps_plugins():
 def test_a_scheduler_that_goes_away_is_one_error(monkeypatch):
     scripted_run(8)
     monkeypatch.setenv("DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT", "2s")
-    with cluster(workers=1) as (address, scheduler, _):
+    with cluster(1, "--no-nanny") as (address, scheduler, _):
         line = [*COMMAND, "sweep", *WEIGHTS, "--scheduler", address]
         with started(*line, stderr=subprocess.PIPE, text=True) as sweep:
             wait_until(waiting)

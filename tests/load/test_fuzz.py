@@ -1,10 +1,16 @@
 """Damaged files either load or get one line; FUZZ_EXAMPLES lengthens the run."""
 
+import collections
+import contextlib
+import functools
 import io
+import json
 import os
+import pickle
 import pickletools
 import zipfile
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -17,6 +23,8 @@ from torch import nn
 
 import silva_networks as silva
 from silva_audit.errors import AuditError
+from silva_audit.load.pickles import Placeholder
+from tests.load.trainers import save_distributed
 
 fuzz = settings(
     max_examples=int(os.environ.get("FUZZ_EXAMPLES", "60")),
@@ -42,6 +50,11 @@ with torch.random.fork_rng():
     torch.manual_seed(0)
     MODEL = silva.SILVACortexLayer(3, 3, state_network=nn.utils.spectral_norm(nn.Linear(3, 3)))
 SAVED = {"model": MODEL, "inputs": (X, X.to_sparse()), "array": np.ones(2), "score": np.float32(1)}
+SAVED["unknown"] = [
+    functools.partial(sorted, key=len),
+    collections.defaultdict(list, a=[X]),
+    Path(),
+]
 WHOLE = written(lambda file: torch.save(SAVED, file))
 FRAME = pd.DataFrame(X.numpy(), columns=list("abc"))
 DATA = {
@@ -90,6 +103,16 @@ STEPS = [STREAM[start:stop] for start, stop in pairwise(STARTS[1:])]
 PLACES = st.integers(0, len(STEPS) - 1)
 
 
+def holds_a_placeholder(value):
+    """By another walk than the reader's: pickle's own."""
+    met = []
+    pickler = pickle.Pickler(io.BytesIO())
+    pickler.persistent_id = lambda part: met.append(part) or (1 if callable(part) else None)
+    with contextlib.suppress(Exception):  # What cannot be pickled has been met by then.
+        pickler.dump(value)
+    return any(isinstance(part, Placeholder) for part in met)
+
+
 def test_the_unedited_pickle_loads(archive, model_in):
     assert torch.equal(model_in(archive(b"".join(STEPS), RECORDS)).inputs[0], X)
 
@@ -103,6 +126,51 @@ def test_a_pickle_with_instructions_swapped(archive, model_in, swaps):
     if loaded := outcome(model_in, archive(b"".join(steps), RECORDS)):
         assert all(isinstance(module, nn.Module) for module in loaded.model.eval().modules())
         assert all(isinstance(weight, torch.Tensor) for weight in loaded.model.parameters())
+        assert not holds_a_placeholder((loaded.model, loaded.inputs))
+
+
+UNKNOWN = [b"cunknown\nName\n", b"cunknown\nName\n)\x81", b"cunknown\nName\n)R}b"]
+VALUES = [at for at, step in enumerate(STEPS) if step[:1] in b"cNKGX}])\x88\x89"]
+
+
+@fuzz
+@given(st.sampled_from(VALUES), st.sampled_from(UNKNOWN))
+def test_an_unknown_name_anywhere_never_reaches_the_model(archive, model_in, place, unknown):
+    steps = [*STEPS[:place], unknown, *STEPS[place + 1 :]]
+    if loaded := outcome(model_in, archive(b"".join(steps), RECORDS)):
+        assert not holds_a_placeholder((loaded.model, loaded.inputs))
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """A model's weights, its factory, and folders of both kinds."""
+    root, weights = tmp_path_factory.mktemp("folders"), nn.Linear(3, 5).state_dict()
+    (root / "net.py").write_text("import torch\nmake = lambda: torch.nn.Linear(3, 5)")
+    save_distributed({"model": weights, "step": 1}, root / "distributed")
+    (root / "sharded").mkdir()
+    for name, value in weights.items():
+        (root / "sharded" / name).write_bytes(safetensors_bytes({name: value}))
+    index = json.dumps({"weight_map": {name: name for name in weights}})
+    (root / "sharded/model.safetensors.index.json").write_text(index)
+    return root, weights
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["distributed/.metadata", "distributed/__0_0.distcp", "sharded/model.safetensors.index.json"],
+)
+@fuzz
+@given(EDITS)
+def test_an_edited_folder_never_gives_other_weights(folders, model_in, name, edits):
+    root, weights = folders
+    original = (root / name).read_bytes()
+    (root / name).write_bytes(edited(original, edits))
+    try:
+        load = functools.partial(model_in, factory=f"{root}/net.py:make")
+        if loaded := outcome(load, (root / name).parent):
+            torch.testing.assert_close(loaded.model.state_dict(), weights, rtol=0, atol=0)
+    finally:
+        (root / name).write_bytes(original)
 
 
 @pytest.mark.parametrize("kind", DATA)

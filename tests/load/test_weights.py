@@ -8,6 +8,7 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 import silva_networks as silva
+from silva_audit.load.keywords import parse_arguments
 
 CODE = """
 import random, warnings
@@ -32,7 +33,7 @@ def linked():
         [silva.SILVACortexLayer(3, 3), silva.SILVACortexLayer(3, 3)], links=nn.Linear(3, 3)
     )
 
-def sized(width): ...
+def sized(width): return nn.Linear(3, width)
 def nothing(): ...
 def broken(): raise ValueError("no config")
 """
@@ -201,6 +202,36 @@ def test_bad_factories(write, save, built, model_in, refusal):
     assert "not a Python file" in refusal(model_in, path, factory="absent.py:make")
     for source, cause in (("raise SystemExit(0)", "sys.exit"), ("def (", "SyntaxError")):
         assert cause in refusal(model_in, path, factory=f"{write('bad.py', source)}:make")
+
+
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [
+        ("24", 24),
+        ("1e-4", 1e-4),
+        ("False", False),
+        ("false", False),
+        ("null", None),
+        ("(8, 8)", (8, 8)),
+        ("anderson", "anderson"),
+        ("'10'", "10"),
+        ("a=b", "a=b"),
+        ("", ""),
+        ("print(1)", "print(1)"),
+    ],
+)
+def test_arg_takes_a_literal_or_text(typed, value):
+    (parsed,) = parse_arguments(["max-iter=1", f"max_iter={typed}"]).values()
+    assert parsed == value and type(parsed) is type(value)
+
+
+def test_arg_reaches_the_factory_or_is_refused(save, built, model_in, refusal):
+    path = save(nn.Linear(3, 5).state_dict())
+    assert built(path, "sized", arguments={"width": 5}).model.out_features == 5
+    assert "pass --arg NAME=VALUE" in refusal(built, path, "sized")
+    assert "'wdith'; it takes 'width'" in refusal(built, path, "sized", arguments={"wdith": 5})
+    assert "already built" in refusal(model_in, save(nn.Linear(3, 5)), arguments={"width": 5})
+    assert "takes NAME=VALUE" in refusal(parse_arguments, ["5"])
 
 
 def test_torchdeq_weights_with_normalisation(write, save, model_in):
