@@ -2,9 +2,11 @@
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 const plots = all(".plot");
 const CHOSEN = "#c468a6";
+const COPIED_MILLISECONDS = 2000;
 
 // The style sheet colours text and grids, so a change of theme needs no redrawing.
 function draw(plot) {
+  if (plot.data) return;
   const { data, layout } = JSON.parse(plot.nextElementSibling.textContent);
   const shared = {
     margin: { l: 50, r: 10, t: 26, b: 36 },
@@ -26,28 +28,49 @@ function draw(plot) {
   });
 }
 
-// Marks one sample in the table and in every plot of its point; a second choice clears it.
+// Marks one sample in the table and in the linked plots of its point; a second choice clears it.
 function choose(point, sample) {
   const chosen = point.dataset.chosen === String(sample) ? null : sample;
   point.dataset.chosen = chosen;
   for (const row of all("[data-sample]", point)) {
-    row.classList.toggle("chosen", Number(row.dataset.sample) === chosen);
+    const isChosen = Number(row.dataset.sample) === chosen;
+    row.classList.toggle("chosen", isChosen);
+    row.querySelector("button").setAttribute("aria-pressed", isChosen);
   }
-  for (const plot of all(".js-plotly-plot", point)) {
-    if (plot.data.at(-1).meta === "chosen") Plotly.deleteTraces(plot, -1);
-    const mark = { x: [], y: [], meta: "chosen", name: `sample ${chosen}`, hoverinfo: "skip" };
-    for (const trace of plot.data) {
-      trace.customdata?.forEach((owner, k) => {
-        if (owner !== chosen) return;
-        mark.x.push(trace.x[k]);
-        mark.y.push(trace.y[k]);
-        mark.mode = trace.mode;
-      });
-    }
-    mark.line = { color: CHOSEN, width: 4 };
-    mark.marker = { color: CHOSEN, size: 13, symbol: "circle-open", line: { width: 3 } };
-    if (mark.x.length) Plotly.addTraces(plot, mark);
+  const isNotFinite = point.querySelector(".chosen.non-finite");
+  for (const plot of all(".linked .plot", point)) {
+    const isMarked = mark(plot, chosen);
+    const why = isNotFinite ? "its state has NaN or Inf" : "the report holds no such values for it";
+    const note = plot.parentNode.querySelector(".unmarked");
+    note.textContent = isMarked || chosen === null ? "" : `Sample ${chosen} is not in this plot: ${why}.`;
   }
+}
+
+// Draws a sample over the rest of a plot, in place of the last one. Returns whether it is there.
+function mark(plot, sample) {
+  draw(plot);
+  const traces = plot.data.filter((trace) => trace.meta !== "chosen");
+  const own = { x: [], y: [], meta: "chosen", name: `sample ${sample}`, hoverinfo: "skip" };
+  for (const trace of traces) {
+    trace.customdata?.forEach((owner, k) => {
+      if (owner !== sample) return;
+      own.x.push(trace.x[k]);
+      own.y.push(trace.y[k]);
+      own.mode = trace.mode;
+    });
+  }
+  const known = own.y.filter((y) => y !== null).length;
+  if (known === 1) own.mode = "markers";
+  own.line = { color: CHOSEN, width: 4 };
+  own.marker = { color: CHOSEN, size: 13, symbol: "circle-open", line: { width: 3 } };
+  Plotly.react(plot, known ? [...traces, own] : traces, plot.layout);
+  return known > 0;
+}
+
+// Scrolls as little as it takes to show the first linked plot, but keeps the row in view.
+function reveal(row) {
+  row.closest(".point").querySelector(".linked .plot")?.scrollIntoView({ block: "nearest" });
+  row.scrollIntoView({ block: "nearest" });
 }
 
 // A missing number sorts as the worst.
@@ -63,16 +86,35 @@ function sort(heading) {
   body.append(...[...body.rows].sort((a, b) => (falling ? key(b) - key(a) : key(a) - key(b))));
 }
 
-for (const heading of all(".samples th")) heading.onclick = () => sort(heading);
-for (const row of all("[data-sample]")) {
-  row.onclick = () => choose(row.closest(".point"), Number(row.dataset.sample));
-  row.onkeydown = (event) => event.key === "Enter" && row.click();
+function copy(button) {
+  getSelection().selectAllChildren(button.parentNode.querySelector("code, pre"));
+  // Unlike navigator.clipboard, this also works on a page served over plain HTTP.
+  button.textContent = document.execCommand("copy") ? "Copied" : "Press Ctrl+C";
+  clearTimeout(button.reset);
+  button.reset = setTimeout(() => (button.textContent = "Copy"), COPIED_MILLISECONDS);
 }
-for (const button of all(".paste button")) {
-  button.onclick = () => {
-    getSelection().selectAllChildren(button.previousElementSibling);
-    // Unlike navigator.clipboard, this also works on a page served over plain HTTP.
-    if (document.execCommand("copy")) button.textContent = "Copied";
+
+// Browsers end a line at the hyphen of "1.89e-3", and no style turns that off for numbers alone.
+function keepNumbersWhole() {
+  const texts = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
+  const nodes = [];
+  while (texts.nextNode()) nodes.push(texts.currentNode);
+  for (const node of nodes) {
+    const pieces = node.data.split(/(\b\d[\d.]{0,20}e-\d+\b)/);
+    if (pieces.length === 1 || node.parentElement.closest("script, .paste, .number")) continue;
+    const whole = (text) => Object.assign(document.createElement("span"), { className: "whole", textContent: text });
+    node.replaceWith(...pieces.map((piece, k) => (k % 2 ? whole(piece) : piece)));
+  }
+}
+
+keepNumbersWhole();
+for (const heading of all(".samples thead th")) heading.onclick = () => sort(heading);
+for (const button of all(".paste button")) button.onclick = () => copy(button);
+// Enter and the space bar arrive as clicks on the row's button, so no key needs a handler.
+for (const row of all("[data-sample]")) {
+  row.onclick = () => {
+    choose(row.closest(".point"), Number(row.dataset.sample));
+    if (row.classList.contains("chosen")) reveal(row);
   };
 }
 
@@ -80,7 +122,7 @@ for (const button of all(".paste button")) {
 addEventListener("beforeprint", () => {
   for (const details of all("details:not(.screen)")) details.open = true;
   for (const plot of plots) {
-    if (!plot.data) draw(plot);
+    draw(plot);
     Plotly.relayout(plot, { width: plot.closest(".wide") ? 680 : 330, height: 250, "font.size": 9 });
   }
 });
@@ -92,7 +134,7 @@ addEventListener("afterprint", () => {
 (async () => {
   for (const plot of plots) {
     await new Promise((resolve) => setTimeout(resolve));
-    if (!plot.data) draw(plot);
+    draw(plot);
   }
   document.body.dataset.drawn = plots.length;
 })();

@@ -10,9 +10,10 @@ from ..report.record import Number
 from ..report.wording import count, number, sentence
 from .digest import Digest, percent
 from .loop_view import LoopView
+from .phrases import capitalised
 from .spreads import position_steps
 
-_STAND_IN = "Our {} solver stood in for the model's, which could not be run again."
+_STAND_IN = "The model's own solver could not be run at other depths, so {} stood in for it."
 
 
 class Answer(NamedTuple):
@@ -61,7 +62,7 @@ def metric_sentence(quality: Quality | None, digest: Digest | None) -> str:
         as_run = f"{metric_figure(quality, quality.value, quality.error)} as run"
         of_tensor = f" of {quality.tensor}" if quality.tensor else ""
         return f"The {quality.metric}{of_tensor} is {_joined([as_run, *figures])}."
-    return f"Agreement with the model's own answers is {_joined(figures)}." if figures else ""
+    return f"The share of predictions that stay the same is {_joined(figures)}." if figures else ""
 
 
 def answers(loop: LoopView) -> list[Answer]:
@@ -138,7 +139,7 @@ def _settles(digest: Digest) -> tuple[str, str]:
     """Return whether the samples come to rest, at the model's own depth or later."""
     point, noun = digest.point, digest.step_noun
     if digest.converged is None:
-        return "Unknown", sentence(_capitalised(point.unmeasured.get("residual", "")))
+        return "Unknown", sentence(capitalised(point.unmeasured.get("residual", "")))
     regimes, own = Counter(point.regime), point.solver.iterations
     now = f"after its {count(own, noun)}" if own else "as it runs"
     converged = f"{digest.converged_count:,} of {count(digest.samples, 'sample')} converged {now}."
@@ -158,7 +159,7 @@ def _settles(digest: Digest) -> tuple[str, str]:
             )
             return (
                 f"Yes{but}, with the advised change",
-                f"As it is, {detail[0].lower()}{detail[1:]}",
+                f"Without it: {detail[0].lower()}{detail[1:]}",
             )
         return (short if regimes["settles"] else "No"), detail
     steps = digest.spread("steps_needed")
@@ -185,10 +186,8 @@ def _enough(loop: LoopView, depth: Depth) -> tuple[str, str]:
     if quality is None or depth.metric is None:
         if depth.enough == depth.own:
             return short, "With fewer, its answers change."
-        return (
-            short,
-            f"{percent(_at(depth, depth.agreement, depth.enough))} of its answers are final there.",
-        )
+        share = percent(_at(depth, depth.agreement, depth.enough))
+        return short, f"{share} of its answers are the same there as at {depth.own:,}."
     there, own = (
         metric_figure(quality, _at(depth, depth.metric, k)) for k in (depth.enough, depth.own)
     )
@@ -218,7 +217,7 @@ def _more(loop: LoopView, depth: Depth) -> tuple[str, str]:
         if agreement == 1:
             return "No", f"Its answers stay the same up to {count(last, noun)}."
         changed = f"{percent(1 - agreement)} of its answers change by {count(at, noun)}"
-        return "Labels would tell", f"{changed}, for better or worse."
+        return "Unknown without labels", f"{changed}, for better or worse."
     if depth.own_metric is None:
         return "Unknown", f"The {quality.metric} is not finite at its own {count(depth.own, noun)}."
     at = max(depth.named_worse, default=last)
@@ -227,7 +226,7 @@ def _more(loop: LoopView, depth: Depth) -> tuple[str, str]:
     if depth.worse:
         return f"Yes, first at {min(depth.worse):,}", detail
     if _loss(quality, depth, at) > quality.negligible:
-        return f"Not beyond chance, up to {last:,}", detail
+        return f"Not beyond sampling error, up to {last:,}", detail
     return f"No, up to {last:,}", detail
 
 
@@ -244,7 +243,3 @@ def _at(depth: Depth, values: list[Number], steps: int) -> Number:
 
 def _joined(parts: list[str]) -> str:
     return " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
-
-
-def _capitalised(text: str) -> str:
-    return text[:1].upper() + text[1:]

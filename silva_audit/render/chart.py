@@ -90,7 +90,13 @@ class Chart:
     has_scale: bool = True
     raster: Raster | None = None
 
+    @property
+    def is_linked(self) -> bool:
+        """Whether its marks belong to samples, so that a page can point one sample out."""
+        return any(series.samples for series in self.series)
 
+
+CURVE_STEPS = 120  # A curve over the steps of a solve is thinned to about this many.
 LIMIT = Style(GREY, "dash")
 OWN_DEPTH = Style(PURPLE, "dash", width=2)
 

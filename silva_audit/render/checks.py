@@ -6,6 +6,7 @@ from typing import Literal
 
 from ..report.document import Finding
 from ..report.wording import count, sentence
+from .phrases import named
 
 Outcome = Literal["fail", "inconclusive", "warn", "waived", "pass", "skipped"]
 WORST_FIRST: tuple[Outcome, ...] = ("fail", "inconclusive", "warn", "waived", "pass", "skipped")
@@ -42,12 +43,12 @@ class Check:
         """The point and the module to blame; empty for the whole model."""
         point, where = self.finding.point, self.finding.where
         if where and where.startswith(f"{point}."):
-            return f"in {where}"
+            return f"in {named('module', where)}"
         parts = []
         if point:
-            parts.append(f"at {point}")
+            parts.append(f"at {named('point', point)}")
         if where and where != point:
-            parts.append(f"in {where}")
+            parts.append(f"in {named('module', where)}")
         return " ".join(parts)
 
     @property

@@ -8,6 +8,7 @@ from ..report.record import Number
 from ..report.wording import count
 from .chart import BLUE, GREEN, GREY, ORANGE, OWN_DEPTH, Chart, Series, Style
 from .loop_view import LoopView
+from .phrases import capitalised
 
 _TICK_GAP = 0.09  # The least share of the axis between two labels.
 _LOGARITHMIC_RANGE = 30  # A metric whose values differ by this factor gets a logarithmic axis.
@@ -20,15 +21,15 @@ def depth_charts(loop: LoopView) -> list[Chart]:
     if depth is None:
         return []
     agreement = Series("agreement", _CURVE, depth.steps, _floats(depth.agreement))
-    same = "equal its own" if depth.are_classes else "are within 1% of its own"
-    meaning = f"Agreement is the share of predictions that {same}."
+    same = "equal" if depth.are_classes else "are within 1% of"
+    meaning = f"Agreement is the share of predictions that {same} those at the model's own depth."
     if quality is None or depth.metric is None:
         return [_chart(loop, depth, [agreement], meaning)]
     metric = Series(quality.metric, _CURVE, depth.steps, _floats(depth.metric))
     reading = f"{quality.better.capitalize()} is better."
     if depth.metric_error is not None:
         metric.error = _floats(depth.metric_error)
-        reading += " Bars are a standard error."
+        reading += " Bars are one standard error."
     if quality.metric == "accuracy":
         agreement.style = Style(GREY, "dot", "circle")
         return [_chart(loop, depth, [metric, agreement], f"{reading} {meaning}")]
@@ -54,8 +55,8 @@ def _chart(loop: LoopView, depth: Depth, curves: list[Series], reading: str) -> 
     if lost := np.count_nonzero(np.isnan(values)):
         reading += f" Not drawn: {count(int(lost), 'depth')} at which it is not finite."
     noun = loop.step_noun
-    reading = f"The whole model, with this many {noun}s here. {reading}"
-    title = f"{name[:1].upper()}{name[1:]} against depth"
+    reading = f"The whole model, run with fewer or more {noun}s in this solve. {reading}"
+    title = f"{capitalised(name)} against depth"
     chart = Chart(title, reading, f"{noun}s", name, series, log_x=True, ticks=_ticks(depth))
     chart.log_y = name not in ("agreement", "accuracy") and 0 < _LOGARITHMIC_RANGE * low < high
     return chart

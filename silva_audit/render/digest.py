@@ -8,7 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..report.advice import Advice
-from ..report.distribution import Spread, converged_share, spread, steps_needed
+from ..report.distribution import (
+    TABLED_SAMPLES,
+    Spread,
+    converged_share,
+    spread,
+    steps_needed,
+    tabled,
+)
 from ..report.document import ReportData
 from ..report.evidence import Term
 from ..report.point import Point
@@ -35,7 +42,6 @@ ROLES = {
     "I": "interaction",
     "Phi": "output map",
 }
-WORST_SAMPLES = 10
 _ONE_LINE = re.compile(r"(?:Set|Use) `([^`]+)`\.")
 
 
@@ -159,10 +165,10 @@ class Digest(LoopView):
     @cached_property
     def worst_samples(self) -> list[int]:
         """Non-finite samples, then by turns those of largest residual and largest damped radius."""
-        fields = ("residual", "damped_radius")
-        tops = [self.ranked(name)[:WORST_SAMPLES].tolist() for name in fields]
-        turns = [top[k] for k in range(WORST_SAMPLES) for top in tops if k < len(top)]
-        return list(dict.fromkeys(self.non_finite[: WORST_SAMPLES // 2] + turns))[:WORST_SAMPLES]
+        columns = (self.point.residual, self.point.damped_radius[: self.samples])
+        tops = [tabled(dict(enumerate(column))) for column in columns]
+        turns = [top[k] for k in range(TABLED_SAMPLES) for top in tops if k < len(top)]
+        return list(dict.fromkeys(self.non_finite[:TABLED_SAMPLES] + turns))
 
     @property
     def solver(self) -> str:
@@ -228,7 +234,7 @@ class Digest(LoopView):
             "alpha": number(solver.alpha, digits=6),
             "tol": None if solver.tol is None else number(solver.tol) + mode,
             "max_iter": None if solver.max_iter is None else f"{solver.max_iter:,}",
-            "Backward": listed(filter(None, (solver.backward, solver.backward_solver))),
+            "Backward pass": listed(filter(None, (solver.backward, solver.backward_solver))),
         }
         return [(label, value or "not observed") for label, value in rows.items()]
 

@@ -33,7 +33,7 @@ def facts(digest: Digest) -> dict[str, list[Fact]]:
 def _proved(digest: Digest) -> Fact:
     bound = digest.point.contraction_bound
     if bound is None:
-        return Fact("Global contraction", "nothing proved: no bound is known for this transition")
+        return Fact("Lipschitz constant of f", "no bound is known for this f, so nothing is proved")
     meaning = (
         "f is a contraction, so its fixed point is unique and stable"
         if bound < 1
@@ -57,7 +57,7 @@ def _measured(digest: Digest) -> Iterator[Fact]:
     if (precision := point.precision) and precision.samples:
         name = f"Distance from the float32 fixed point, in {precision.dtype}"
         yield Fact(name, _most(precision.distance), f"{len(precision.samples):,}")
-    yield from _columns(digest, {"observed_rate": "Observed contraction a step"})
+    yield from _columns(digest, {"observed_rate": "Factor by which the residual changed in a step"})
     for hazard in point.hazards:
         what = {"random": "Randomness", "stateful": "Changing state", "settling": "Settling buffer"}
         where = " ".join(filter(None, (hazard.module, hazard.where and f"at {hazard.where}")))
@@ -70,20 +70,29 @@ def _measured(digest: Digest) -> Iterator[Fact]:
         value = _most(known) if any(known) or not known else "none beyond rounding"
         yield Fact("Autodiff's error against finite differences", value, f"{len(known):,}")
     if coupling := point.coupling:
-        value = "they interact by design" if coupling.by_design else number(coupling.size)
-        yield Fact("Coupling between rows", value)
+        value = "none" if coupling.size == 0 else f"{number(coupling.size)} (relative)"
+        if coupling.by_design:
+            value = "the rows interact by design"
+        yield Fact("Effect of other samples on one sample", value)
     if jumps := point.jumps:
-        value = f"{_most(jumps.size)}, within {number(jumps.reach)} of the state"
-        yield Fact("Largest jump of f", value, f"{len(jumps.samples):,}")
+        size = "none" if set(jumps.size) == {0} else _most(jumps.size)
+        value = f"{size}, within a relative distance of {number(jumps.reach)} from the state"
+        yield Fact("Largest discontinuity of f", value, f"{len(jumps.samples):,}")
     if restarts := point.restarts:
         reached = count(max(restarts.fixed_points, default=0), "fixed point")
         least = min((a for a in restarts.alignment if a is not None), default=None)
-        value = f"{reached} from {count(restarts.starts, 'start')}; alignment {number(least)}"
-        yield Fact("Restarts", value, f"{len(restarts.samples):,}")
+        value = f"{reached} from {count(restarts.starts, 'start')}"
+        if least is not None:
+            value += f"; asymptotic alignment {number(least)}, where 1 means the same direction"
+        yield Fact("Solves from other starting states", value, f"{len(restarts.samples):,}")
     if drift := point.drift:
         flips = f"; {drift.own_flips:,} of {count(drift.predictions, 'prediction')} change"
         value = number(drift.own_change) + (flips if drift.predictions else "")
-        yield Fact("Change of outputs when solved to the end", value, f"{len(drift.samples):,}")
+        yield Fact(
+            "Relative change of the outputs at the true fixed point",
+            value,
+            f"{len(drift.samples):,}",
+        )
     if (gradient := point.gradient) and "gradient" not in point.unmeasured:
         value = f"cosine {number(gradient.cosine)}, size ratio {number(gradient.size_ratio)}"
         if gradient.backward_converged is False:

@@ -15,6 +15,7 @@ from ..report.wording import clean, number
 from .chart import SHADED_DECADES, SHADES, Chart, Raster, Series
 
 Json = dict[str, Any]
+_LEVEL_TICK = 5  # Longer labels on the x axis are slanted.
 
 
 @cache
@@ -39,7 +40,10 @@ def figure(chart: Chart) -> Json:
         x |= {"range": _numbers(chart.window[0]), "zeroline": True}
         y |= {"range": _numbers(chart.window[1]), "zeroline": True, "scaleanchor": "x"}
     if chart.ticks:
-        x |= _ticks(chart.ticks)
+        # By default the last label is dropped if it reaches past the plot.
+        x |= _ticks(chart.ticks) | {"ticklabeloverflow": "allow"}
+        if max(map(len, chart.ticks.values())) > _LEVEL_TICK:
+            x["tickangle"] = -40
     if chart.y_ticks is not None:
         y |= _ticks(chart.y_ticks)
     if not chart.has_scale:

@@ -1,6 +1,7 @@
 """What every format says about the whole report, worked out once."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..report.document import FIXED_POINT_RULES, Citation, ReportData
@@ -10,14 +11,15 @@ from .checks import WORST_FIRST, Check, Outcome, worst_first
 from .digest import ROLES, Digest, percent
 from .facts import facts
 from .loop_view import LoopView
+from .phrases import capitalised, named
 from .remedies import Remedies
 from .spreads import convergence_sentence, spread_rows
 
 SYNTHETIC = "The inputs were synthetic, so this says nothing about real data."
 CAVEAT = (
-    "The audit is local and sampled. It speaks for these inputs, at the states that the solver "
-    "returned. It cannot show that other inputs converge or that no other fixed point exists; "
-    "only a proved Lipschitz constant below 1 shows that."
+    "The audit covers only these inputs, and only the states near those that the solver returned. "
+    "It cannot show that other inputs converge or that no other fixed point exists; only a proved "
+    "Lipschitz constant below 1 shows that."
 )
 CITATION_GROUPS = {
     "silva": "SILVA's contributions",
@@ -37,6 +39,8 @@ READERS = {
 """The functions with which every template reads a point."""
 _PLOTTED_POINTS = 16
 _LEADING_LOOPS = 3
+_NAMED_STAGE_SHARE = 0.02  # Of the audit's time.
+_NO_SOURCE = "Set `source` under `[tool.silva-audit.dataset]` in pyproject.toml."
 _NO_TERMS = "none: f is one function, not a sum of named branches"
 
 
@@ -126,11 +130,13 @@ class Outline:
         if self.waived:
             return f"No check failed, with {count(len(self.waived), 'finding')} waived."
         if not self.points:
-            return "Its loop is finite, which is all that was judged. No equilibrium is claimed."
+            return (
+                "Its loop gave no NaN or Inf; nothing else was judged. No equilibrium is claimed."
+            )
         if self.is_fixed_depth:
             return "No check failed. No equilibrium is claimed."
         if fixed:
-            names = listed(fixed, 3)
+            names = listed((named("point", name) for name in fixed), 3)
             return f"No check failed. No equilibrium is claimed at {names}, whose depth is fixed."
         if all(map(_settled, self.points)):
             return "Every sample reached a stable fixed point."
@@ -168,7 +174,9 @@ class Outline:
             by_reason.setdefault(check.finding.message, []).append(check)
         rows = []
         for reason, checks in by_reason.items():
-            points = {check.finding.point: None for check in checks if check.finding.point}
+            points = dict.fromkeys(
+                named("point", c.finding.point) for c in checks if c.finding.point
+            )
             at = f" at {listed(points, 4)}" if 0 < len(points) < len(self.points) else ""
             rows.append((listed((check.finding.rule for check in checks), 20) + at, reason))
         return rows
@@ -180,7 +188,7 @@ class Outline:
         for loop in self.report.loops:
             place = f"{loop.place}, {count(loop.rounds, 'round')}" if loop.rounds else loop.place
             outcome = f"the point {loop.point}" if loop.point else loop.outcome
-            rows.append((place, outcome, sentence(loop.reason[:1].upper() + loop.reason[1:])))
+            rows.append((place, outcome, sentence(capitalised(loop.reason))))
         return rows
 
     @property
@@ -204,6 +212,7 @@ class Outline:
             "Run": f"seed {origin.seed}, {origin.dtype} on {origin.device}",
             "Versions": ", ".join(f"{name} {v}" for name, v in origin.versions.items()),
             "Created": origin.created and f"{origin.created}, in {number(origin.seconds)} s",
+            "Time by stage": _stage_times(origin.stages),
         }
         return [(label, value) for label, value in rows.items() if value]
 
@@ -229,7 +238,7 @@ class Outline:
         curves = [count(len(d.point.curves), "curve") if d.point.curves else "" for d in points]
         radii = [d.radius if len(d.ranked("damped_radius")) else "" for d in points]
         origin = "" if data.synthetic else data.source or ""
-        no_origin = SYNTHETIC if data.synthetic else "Set `source` in `[tool.silva-audit.dataset]`."
+        no_origin = SYNTHETIC if data.synthetic else _NO_SOURCE
         return [
             self._item("State shape", [digest.state for digest in points], ""),
             self._item("Transition terms", terms, ""),
@@ -244,10 +253,21 @@ class Outline:
     def _item(self, name: str, values: list[str], why_not: str) -> Item:
         if not values:
             return Item(name, False, "No equilibrium was found.")
-        lacking = [d.name for d, value in zip(self.points, values, strict=True) if not value]
+        lacking = [d.place for d, value in zip(self.points, values, strict=True) if not value]
         if lacking:
             return Item(name, False, f"{why_not}; missing at {listed(lacking, 4)}.")
         return Item(name, True, "; ".join(list(dict.fromkeys(values))[:6]))
+
+
+def _stage_times(stages: Mapping[str, float]) -> str:
+    """Return the longest stages of the audit with their seconds, and the rest as one."""
+    least = _NAMED_STAGE_SHARE * sum(stages.values())
+    longest = [name for name in stages if stages[name] > least and name != "other"]
+    longest.sort(key=lambda name: -stages[name])
+    times = [(name.replace("_", " "), stages[name]) for name in longest]
+    if rest := [seconds for name, seconds in stages.items() if name not in longest]:
+        times.append(("all else", sum(rest)))
+    return ", ".join(f"{name} {number(seconds, digits=2)} s" for name, seconds in times)
 
 
 def _settled(digest: Digest) -> bool:

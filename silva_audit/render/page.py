@@ -2,37 +2,28 @@
 
 import html
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import ClassVar
 
 from markupsafe import Markup
 
 from ..report.document import ReportData
 from .chart import Chart
 from .depth_plots import depth_charts
-from .digest import Digest
 from .figures import figure, plotly_js
 from .loop_view import LoopView
 from .outline import READERS, Outline
 from .plots import charts
+from .sample_table import sample_table
 from .templating import asset, environment
 
-_COLUMNS = {
-    "residual": "Residual",
-    "damped_radius": "Damped radius",
-    "radius": "Radius of J",
-    "jacobian_norm": "Norm of J",
-    "distance": "Distance",
-    "observed_rate": "Observed rate",
-    "steps_needed": "Steps needed",
-}
 
+class InSweep:
+    """A mark for the class of a report whose page lies beside a sweep's page, and links to it.
 
-class Cell(NamedTuple):
-    """A number in the table of samples: what is shown, what sorts it, and if it is over a limit."""
+    The link is no part of the data, so a checkpoint's JSON is the same in a sweep as on its own.
+    """
 
-    text: str
-    key: float
-    over: bool
+    sweep_page: ClassVar[str]
 
 
 def page(report: ReportData) -> str:
@@ -52,7 +43,8 @@ def page(report: ReportData) -> str:
         outline=outline,
         plots=plots,
         leading=leading,
-        table=_sample_table,
+        table=sample_table,
+        sweep_page=report.sweep_page if isinstance(report, InSweep) else "",
         **READERS,
     )
 
@@ -72,25 +64,3 @@ def offline_page(template: str, drawn: Iterable[Chart], **context: object) -> st
             plotly=Markup(plotly_js()) if any(drawn) else "",
         )
     )
-
-
-def _sample_table(digest: Digest) -> tuple[list[str], dict[int, list[Cell]]]:
-    """Return the headings of the table of worst samples, and each sample's cells."""
-    limits = {"residual": digest.max_residual, "damped_radius": digest.max_radius}
-    fields = [field for field in _COLUMNS if field in limits or len(digest.ranked(field))]
-
-    def cell(field: str, sample: int) -> Cell:
-        value, limit = float(digest.column(field)[sample]), limits.get(field)
-        if field == "residual" and sample in digest.non_finite:
-            return Cell("not finite", value, True)
-        text = digest.cell(field, sample, limit or 1.0)
-        return Cell(text, value, limit is not None and value > limit and not digest.is_fixed_depth)
-
-    rows = {sample: [cell(field, sample) for field in fields] for sample in digest.worst_samples}
-    headings = [_COLUMNS[field] for field in fields]
-    if set(digest.point.regime) - {"settles", None}:
-        headings.append("Regime")
-        for sample, cells in rows.items():
-            regime = digest.regime(sample)
-            cells.append(Cell(regime or "n/a", float(regime != "settles"), False))
-    return headings, rows

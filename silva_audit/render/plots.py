@@ -7,6 +7,7 @@ import numpy as np
 from ..report.wording import count, number
 from .chart import (
     BLUE,
+    CURVE_STEPS,
     GREEN,
     GREY,
     LIMIT,
@@ -24,9 +25,8 @@ from .digest import Digest
 from .trajectory_plots import trajectory_charts
 
 # How much a plot draws at most, to stay legible and to keep the page and TeX's memory small.
-_CURVE_STEPS = 120
 _OTHER_CURVES = 14
-_EIGENVALUES = 600
+_EIGENVALUES, _OWN_EIGENVALUES = 600, 24  # In all, and of a sample in the table.
 _WORST_DOTS, _SPREAD_DOTS = 20, 200
 _TICKS = 8
 
@@ -68,7 +68,7 @@ def residual_curves(digest: Digest) -> Chart | None:
     ]
     series.append(_curve(f"worst (sample {worst.sample})", _WORST, worst.residual, worst.sample))
     longest = max(len(curve.residual) for curve in (worst, *others))
-    reading = "Each curve is one sample's |f(z) - z| / |f(z)|"
+    reading = "A curve is one sample's residual, |f(z) - z| / |f(z)|"
     if digest.is_fixed_depth:
         reading += "; below the dashed line, it is at rest."
     else:
@@ -97,9 +97,9 @@ def eigenvalues(digest: Digest) -> Chart | None:
     damped = np.hypot(1 - alpha + alpha * real, alpha * imag)
     # The outermost, those of the samples in the table, and a spread of the rest.
     order = np.argsort(-damped, kind="stable")
-    tabled = np.flatnonzero(np.isin(samples, digest.worst_samples))
     third = _EIGENVALUES // 3
-    kept = np.unique(np.r_[order[:third], tabled[:third], order[:: stride(len(order), third)]])
+    tabled = [order[samples[order] == sample][:_OWN_EIGENVALUES] for sample in digest.worst_samples]
+    kept = np.unique(np.concatenate([order[:third], *tabled, order[:: stride(len(order), third)]]))
 
     left, right = min(real.min(), -1.0), max(real.max(), 1.0)
     half = _MARGIN * max((right - left) / (2 * _ASPECT), np.abs(imag).max(), 1.0)
@@ -114,15 +114,16 @@ def eigenvalues(digest: Digest) -> Chart | None:
         Series("Re = 1", LIMIT, [1, 1], [-half, half]),
     ]
     for name, style, chosen in (
-        ("inside", Style(BLUE, None, "circle", opacity=0.6), kept[damped[kept] < 1]),
-        ("outside", Style(ORANGE, None, "x"), kept[damped[kept] >= 1]),
+        ("inside the disc", Style(BLUE, None, "circle", opacity=0.6), kept[damped[kept] < 1]),
+        ("outside the disc", Style(ORANGE, None, "x"), kept[damped[kept] >= 1]),
     ):
         if len(chosen):
             owners = samples[chosen].astype(int).tolist()
             series.append(Series(name, style, real[chosen], imag[chosen], owners))
+    shown = f"{len(np.unique(samples[kept])):,} of {count(digest.samples, 'sample')}"
     reading = (
-        "Damped iteration is stable if every eigenvalue lies in the shaded disc. A smaller alpha "
-        "widens the disc, but never past Re = 1. Only each sample's outermost are shown."
+        f"The outermost eigenvalues of J, the Jacobian of f, for {shown}. The iteration is stable "
+        "if all lie in the shaded disc. A smaller alpha widens the disc, but never past Re = 1."
     )
     window = ((middle - _ASPECT * half, middle + _ASPECT * half), (-half, half))
     return Chart("Eigenvalues of J", reading, "real part", "imaginary part", series, window=window)
@@ -131,10 +132,9 @@ def eigenvalues(digest: Digest) -> Chart | None:
 def final_residuals(digest: Digest) -> Chart | None:
     """Return the residual of the returned state, over the samples."""
     series = _ranking(digest, "residual", digest.max_residual)
-    reading = "Each mark is the state returned for one sample"
+    reading = "A mark is one sample's residual when the solver stopped"
     reading += "." if digest.is_fixed_depth else "; it should lie below the limit."
-    if digest.non_finite:
-        reading += f" Not drawn: {count(len(digest.non_finite), 'sample')} with NaN or Inf."
+    reading += _left_out(digest, series)
     chart = Chart(
         "Final residual by sample", reading, "samples, worst first", _RESIDUAL, series, log_y=True
     )
@@ -145,8 +145,8 @@ def radii(digest: Digest) -> Chart | None:
     """Return rho((1 - alpha) I + alpha J) with its error bar, over the samples."""
     series = _ranking(digest, "damped_radius", digest.max_radius)
     reading = (
-        "Below 1, a small error in the state dies out under damped iteration; the nearer to 1, "
-        "the more slowly. Error bars are drawn, and are often too small to see."
+        "A mark is the factor by which one step scales a small error in one sample's state. Below "
+        f"1 the error dies out. Error bars may be too small to see.{_left_out(digest, series)}"
     )
     chart = Chart(
         "Damped radius by sample", reading, "samples, worst first", "damped radius", series
@@ -161,12 +161,14 @@ def advice(digest: Digest) -> Chart | None:
         return None
     after = f"{advised.solver}, alpha {number(advised.alpha)}"
     series = [
-        _curve("before", Style(ORANGE, "dot", width=2.5), curves[0].residual),
+        # With only a larger budget the two coincide, so the dotted one goes on top.
         _curve("after", Style(GREEN, width=2.5), advised.curve),
+        _curve("before", Style(ORANGE, "dot", width=2.5), curves[0].residual),
         _limit(digest.max_residual, max(len(advised.curve), len(curves[0].residual))),
     ]
     reading = (
-        f"The worst sample under the model's settings ({digest.solver}) and the advised ({after})."
+        f"The residual of the worst sample under the model's settings ({digest.solver}), and of "
+        f"the worst one under the advised settings ({after})."
     )
     chart = Chart(
         "Before and after the advice", reading, "evaluation of f", _RESIDUAL, series, log_y=True
@@ -208,7 +210,7 @@ def _curve(
 ) -> Series:
     """Return a value for each evaluation of f as a thinned line, or as a dot if there is one."""
     y = np.array(values, dtype=float)
-    kept = thin(y, _CURVE_STEPS)
+    kept = thin(y, CURVE_STEPS)
     if len(kept) == 1:
         style = Style(style.colour, None, "circle")
     return Series(name, style, kept + 1, y[kept], [] if sample is None else [sample] * len(kept))
@@ -217,6 +219,16 @@ def _curve(
 def _limit(value: float, last: int) -> Series:
     """Return a dashed line at `value`, from x = 1 to `last`."""
     return Series(f"limit {number(value)}", LIMIT, [1, max(last, 2)], [value, value])
+
+
+def _left_out(digest: Digest, series: list[Series]) -> str:
+    """Return sentences on the samples that a ranking has no mark for, if there are any."""
+    shown, text = sum(len(each.samples) for each in series), ""
+    if shown < digest.samples:
+        text = f" Shown: {shown:,} of {digest.samples:,} samples, the worst among them."
+    if digest.non_finite:
+        text += f" Not drawn: {count(len(digest.non_finite), 'sample')} with NaN or Inf."
+    return text
 
 
 def _ranking(digest: Digest, field: str, limit: float) -> list[Series]:

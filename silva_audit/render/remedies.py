@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from .checks import Check
 from .digest import Digest
+from .phrases import named
 
 # The end of a sentence, unless an odd number of backticks follows, which puts it inside code.
 _SENTENCE_END = re.compile(r"(?<=[.!?]) (?=[A-Z`])(?=[^`]*(?:`[^`]*`[^`]*)*$)")
@@ -14,19 +15,26 @@ class Remedies:
     """The remedies of some checks, for a format that prints them in this order.
 
     Such a format prints the advice on their own, so a remedy only points to it.
+
+    Attributes:
+        groups: The checks, with those that have the same remedy together.
     """
 
     def __init__(self, checks: Sequence[Check], points: Sequence[Digest]) -> None:
         advised = {digest.name: digest.advice for digest in points}
         self._first_given_by: dict[str, Check] = {}
         self._texts: dict[int, str] = {}
+        by_remedy: dict[str | int, list[Check]] = {}
         for check in checks:
             remedy, where = check.finding.remedy, check.finding.point or ""
+            place = named("point", where)
             if advice := advised.get(where):
-                remedy = remedy.replace(advice.remedy, f"Make the change advised at {where}.")
+                remedy = remedy.replace(advice.remedy, f"Make the change advised at {place}.")
             if advice and advice.config:  # Older reports name it in a sentence of their own.
-                remedy = remedy.replace(advice.config, f"the setting advised at {where}")
+                remedy = remedy.replace(advice.config, f"the setting advised at {place}")
             self._texts[id(check)] = self._first_telling(check, _sentences(remedy))
+            by_remedy.setdefault(remedy or id(check), []).append(check)
+        self.groups = list(by_remedy.values())
 
     def of(self, check: Check) -> str:
         """Return what is new in a check's remedy, and where the rest was given."""

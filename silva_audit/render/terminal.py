@@ -59,7 +59,7 @@ def plain_text(report: ReportData) -> str:
             head = [log_safe(_advice_heading(digest)), _edit_line(digest)]
             blocks.append(head + _indented(f"{advice.cause} {advice.effect}"))
         elif no_advice := outline.remedies.no_advice(digest):
-            blocks.append([log_safe(f"At {digest.name}: {no_advice}")])
+            blocks.append([log_safe(f"At {digest.place}: {no_advice}")])
     return "\n\n".join("\n".join(block) for block in [*blocks, [outline.tally]])
 
 
@@ -162,7 +162,7 @@ def _answers(outline: Outline, loop: LoopView, screen: _Screen) -> list[Text]:
         first.stylize("bold", 0, len(f"{answer.question} {answer.short}."))
         lines += [first, *rest]
     if lines and outline.has_several_loops:
-        lines = screen.wrap(f"At {loop.name}:", 1, style="dim") + lines
+        lines = screen.wrap(f"At {loop.place}:", 1, style="dim") + lines
     return [screen.blank, *lines] if lines else []
 
 
@@ -282,7 +282,7 @@ def _waivers(outline: Outline, screen: _Screen) -> list[Text]:
 
 def _advice_heading(digest: Digest) -> str:
     is_whole = digest.advice is not None and not digest.advice.missed
-    return f"Advised change at {digest.name}, verified{' on every sample' if is_whole else ''}:"
+    return f"Advised change at {digest.place}, verified{' on every sample' if is_whole else ''}:"
 
 
 def _edit_line(digest: Digest) -> str:

@@ -6,10 +6,22 @@ import numpy as np
 
 from ..report.trajectory import ResidualMap, StatePath
 from ..report.wording import count, number
-from .chart import BLUE, GREEN, GREY, ORANGE, OWN_DEPTH, PURPLE, Chart, Raster, Series, Style, thin
+from .chart import (
+    BLUE,
+    CURVE_STEPS,
+    GREEN,
+    GREY,
+    ORANGE,
+    OWN_DEPTH,
+    PURPLE,
+    Chart,
+    Raster,
+    Series,
+    Style,
+    thin,
+)
 from .digest import Digest, Values
 
-_CURVE_STEPS = 120
 _COLOURS = (ORANGE, BLUE, GREEN, PURPLE)
 # The paths lie in tiles of this width and height, two in a row, and fill this share of them.
 _TILE_WIDTH, _TILE_HEIGHT, _TILE_FILL = 1.3, 1.0, 0.84
@@ -96,9 +108,9 @@ def paths(digest: Digest) -> Chart | None:
         series.append(Series("returned", diamonds, *np.array(ends).T))
     explained = min(path.explained or 0.0 for path in drawn)
     reading = (
-        "Each sample's iterates in their own first two principal components, which hold at least "
-        f"{explained:.0%} of their variance. Dots that bunch up settle, a ring or a zigzag cycles, "
-        "and an even line drifts."
+        f"The state after each step, for {count(len(drawn), 'sample')}. Each path is drawn in its "
+        f"own two principal components, which hold at least {explained:.0%} of its variance. Dots "
+        "that bunch up settle, a ring or a zigzag cycles, and evenly spaced dots drift."
     )
     window = ((0.0, columns * _TILE_WIDTH), (-rows * _TILE_HEIGHT, 0.0))
     chart = Chart("Paths of the state", reading, "first component", "second component", series)
@@ -128,9 +140,14 @@ def settling_curves(digest: Digest) -> Chart | None:
         )
     if not series:
         return None
+    kinds = " and ".join(each.name for each in series)
+    reading = (
+        f"The share of the {kinds} whose residual is within {number(digest.max_residual)} by each "
+        f"{digest.step_noun}, if the iteration is left to run."
+    )
     if own := digest.point.solver.iterations:
         series.append(Series(f"own depth, {own:,}", OWN_DEPTH, [own, own], [0, 1]))
-    reading = f"The share whose residual is within {number(digest.max_residual)} by each step."
+        reading += " The model itself stops at the dashed line."
     if settling and settling.unsettled:
         reading += f" The {settling.kind}s were followed for {count(settling.steps, 'step')}."
     return Chart("When it settles", reading, f"{digest.step_noun}s", "share settled", series)
@@ -138,6 +155,6 @@ def settling_curves(digest: Digest) -> Chart | None:
 
 def _staircase(name: str, colour: str, steps: Values, shares: Values) -> Series:
     """Return a line that rises from 0 to each of `shares` at its step."""
-    kept = thin(shares, _CURVE_STEPS)
+    kept = thin(shares, CURVE_STEPS)
     x, y = np.repeat(steps[kept], 2), np.repeat(shares[kept], 2)
     return Series(name, Style(colour, width=2), np.r_[0, x, x[-1] + 1], np.r_[0, 0, y])

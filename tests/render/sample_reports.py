@@ -212,3 +212,19 @@ def looped(expect="fixed-depth", depth=None, worst=None, metric="accuracy"):
     )
     quality = Quality(metric=metric, better="higher", value=0.95, error=0.01, predictions=288)
     return made.model_copy(update={"quality": quality})
+
+
+def solve(step, residual=1e-5, radius=None, **fields):
+    """A row of a watched training run."""
+    is_sound = residual <= 1e-3 and (radius is None or radius < 1)
+    return {
+        "step": step,
+        "point": "0",
+        "training": True,
+        "residual": residual,
+        "damped_radius": radius,
+        "iterations": 12,
+        "max_residual": 1e-3,
+        "max_radius": 1.0,
+        "verdict": "pass" if is_sound else "fail",
+    } | fields

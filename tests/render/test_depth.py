@@ -67,8 +67,8 @@ def test_the_questions_lead_a_failing_loops_screen():
     ("changes", "answer"),
     [
         ({"worse": [], "metric": 8 * [0.95]}, "No, up to 32."),
-        ({"worse": []}, "Not beyond chance, up to 32."),
-        ({"worse": [], "metric": None}, "Labels would tell. 40% of its answers change by 32"),
+        ({"worse": []}, "Not beyond sampling error, up to 32."),
+        ({"worse": [], "metric": None}, "Unknown without labels. 40% of its answers change"),
         ({"worse": [], "has_stopped": True}, "No. The solver stops by itself"),
         ({"own": 32}, "Unknown. It cannot be run past its own 32 loops."),
         (
@@ -111,7 +111,7 @@ def test_a_looser_tolerance_says_what_it_saves_and_what_it_costs():
     depth = {"stopping": stopping | {"calls": 6, "own_calls": 8}, "stand_in": "anderson"}
     judged, fixed = (words("md", sample.looped(e, depth)) for e in ("fixed-point", "fixed-depth"))
     assert "6 calls of f in place of 8 (25% fewer). But the state may then be no fixed" in judged
-    assert "(25% fewer). Our anderson solver stood in" in fixed
+    assert "(25% fewer). The model's own solver" in fixed and "anderson stood in" in fixed
 
 
 def test_a_spread_is_numpys_over_the_finite_values():

@@ -164,6 +164,32 @@ def test_what_could_not_be_filled_is_shown():
     )
 
 
+def test_findings_with_one_remedy_share_one_fix():
+    rules = ("not-converged", "output-drift", "unstable")
+    findings = [sample.finding(rule, "fail", "0", remedy="Lower alpha.") for rule in rules]
+    report = sample.report("fail", [sample.point("0")], findings)
+    for text in (markdown(report), TEXTS["html"](report).split("plotly.js v")[0]):
+        assert text.count("Fix") == text.count("Fix for these 3 findings") == 1
+        assert text.count("at point 0") == 3
+
+
+def test_a_doi_is_a_link_that_leads_nowhere_else():
+    report = sample.report("pass", [], [], source='See doi:10.1/a(b)"><i>.')
+    for text in (notebook_html(report), TEXTS["html"](report)):
+        assert re.search(
+            r'See <a href="https://doi.org/10.1/a%28b%29%22%3E%3Ci%3E">[^<]*</a>\.', text
+        )
+
+
+def test_the_longest_stages_are_named_with_their_times():
+    report = sample.healthy()
+    assert "Time by stage" not in markdown(report)
+    stages = {"forward_pass": 1.0, "kinks": 0.1, "damped_radius": 6.0, "other": 0.5}
+    provenance = report.provenance.model_copy(update={"stages": stages})
+    text = markdown(report.model_copy(update={"provenance": provenance}))
+    assert "damped radius 6 s, forward pass 1 s, all else 0.6 s" in text
+
+
 def test_the_evidence_has_padding_training_precision_and_symmetries():
     text = markdown(sample.failing())
     for part in ("12 positions", "0.02 after 5 iterations", "bfloat16 | 0.03", "2 directions"):
@@ -195,7 +221,9 @@ def test_annotations_are_escaped_and_within_githubs_limit():
 
 
 def test_the_published_schema_is_current():
-    assert (ROOT / "docs/report.schema.json").read_text() == json_schema(), "see docs/report.md"
+    assert (ROOT / "docs/report.schema.json").read_text() == json_schema(), (
+        "run: python -m docs.tools.rules"
+    )
 
 
 def test_reports_round_trip_and_validate(tmp_path):

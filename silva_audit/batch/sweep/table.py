@@ -1,12 +1,31 @@
 """A sweep's summary: a row for each checkpoint and point, as a page and as CSV."""
 
 from dataclasses import asdict, astuple, dataclass, fields
+from typing import ClassVar
 
 from ...render import timeline_html
+from ...render.page import InSweep
 from ...render.report import Report
 from ...render.spreadsheet import csv_text
 from ...report.distribution import converged_share, spread, steps_needed
+from ...report.document import FIXED_POINT_RULES, Finding
+from ...report.wording import listed
 from ...rules.gate import verdict_of
+from ..destination import SWEEP_PAGE
+from .succession import stages
+
+_CONVERGENCE_RULES = set(FIXED_POINT_RULES) - {"unstable"}
+_NOT_ONE_RUN = (
+    "These names do not count the epochs or steps of one run, as `epoch3.pt` does, so the "
+    "checkpoints are shown in no order. To compare methods over seeds, give each method's reports "
+    "to `silva-audit compare NAME=REPORTS ...`."
+)
+
+
+class CheckpointReport(Report, InSweep):
+    """The report of one checkpoint, whose page links back to the sweep's."""
+
+    sweep_page: ClassVar[str] = SWEEP_PAGE
 
 
 @dataclass
@@ -21,6 +40,7 @@ class Row:
         converged: The share of the samples whose residual is within the limit.
         steps: The steps that a sample needs to get there, of those that do.
         metric: The whole model's, as it ran, under the name `metric_name`.
+        reached_fixed_point, stable: What the rules found, or `None` if they did not decide it.
     """
 
     checkpoint: str
@@ -50,6 +70,8 @@ class Row:
     metric_name: str | None = None
     radius_median: float | None = None
     radius_p95: float | None = None
+    reached_fixed_point: bool | None = None
+    stable: bool | None = None
 
 
 def error_rows(checkpoint: str, reason: str) -> list[Row]:
@@ -84,15 +106,33 @@ def report_rows(checkpoint: str, report: Report, page: str | None) -> list[Row]:
             row.max_residual = limits.residual_limit(point.residual_floor)
             row.max_radius = limits.max_radius
             row.converged = converged_share(point.residual, row.max_residual)
+            row.reached_fixed_point = _held(findings, _CONVERGENCE_RULES)
+            row.stable = _held(findings, {"unstable"})
         rows.append(row)
     return rows
 
 
+def _held(findings: list[Finding], rules: set[str]) -> bool | None:
+    """Return `False` if one of the rules failed, `True` if all ran and none did, or else `None`."""
+    own = [finding for finding in findings if finding.rule in rules]
+    if any(finding.status == "fail" for finding in own):
+        return False
+    cleared = {finding.rule for finding in own if finding.status in ("pass", "warn")}
+    return True if cleared == rules else None
+
+
 def summary_page(rows: list[Row]) -> str:
-    """Return the HTML page that plots the rows along the run."""
-    synthetic = any(row.synthetic_inputs for row in rows)
-    note = "No data was given, so the inputs are synthetic." if synthetic else ""
-    return timeline_html("Sweep", [asdict(row) for row in rows], x="checkpoint", note=note)
+    """Return the HTML page that tells and plots the rows: along the run, if they are of one."""
+    labels = dict.fromkeys(row.checkpoint for row in rows)
+    in_run, notes = stages(labels), []
+    if any(row.synthetic_inputs for row in rows):
+        notes.append("No data was given, so the inputs are synthetic.")
+    if not in_run:
+        notes.append(_NOT_ONE_RUN)
+    elif others := [label for label in labels if label not in in_run]:
+        notes.append(f"Left out of the story, for want of an epoch or step: {listed(others, 4)}.")
+    table = [asdict(row) | {"in_run": row.checkpoint in in_run} for row in rows]
+    return timeline_html("Sweep", table, x="checkpoint", note=" ".join(notes))
 
 
 def summary_csv(rows: list[Row]) -> str:
