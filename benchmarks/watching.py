@@ -1,7 +1,7 @@
 """What `watch` adds to training at its default `every`, and whether the weights stay the same.
 
 Two copies of a model take their steps in turn, one of them watched, so that both meet the same
-load on the machine. A first step, untimed, does the imports.
+load on the machine. The times are CPU times. One step of each model, untimed, does the imports.
 """
 
 import contextvars
@@ -45,9 +45,10 @@ class TorchDEQ(nn.Module):
         return self.deq(lambda z: torch.tanh(self.body(z) + u), torch.zeros_like(u))[0][-1]
 
 
-class Marked(nn.Module):
-    def __init__(self) -> None:
+class Loop(nn.Module):
+    def __init__(self, is_marked: bool) -> None:
         super().__init__()
+        self.is_marked = is_marked
         self.encoder, self.body = dense(), dense()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -59,7 +60,7 @@ class Marked(nn.Module):
         z = start = torch.zeros_like(u)
         for _ in range(30):
             z = f(z)
-        return mark(f, start, z, iterations=30)
+        return mark(f, start, z, iterations=30) if self.is_marked else z
 
 
 CASES: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
@@ -70,8 +71,10 @@ CASES: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
         (32, 1, 8, 8),
     ),
     "TorchDEQ, Anderson": (TorchDEQ, (BATCH, WIDTH)),
-    "Marked loop, unrolled": (Marked, (BATCH, WIDTH)),
-    "Marked loop, a batch of 256": (Marked, (256, WIDTH)),
+    "Marked loop, unrolled": (lambda: Loop(True), (BATCH, WIDTH)),
+    "Marked loop, a batch of 256": (lambda: Loop(True), (256, WIDTH)),
+    "Unmarked loop, unrolled": (lambda: Loop(False), (BATCH, WIDTH)),
+    "Unmarked loop, a batch of 256": (lambda: Loop(False), (256, WIDTH)),
 }
 
 
@@ -84,11 +87,14 @@ class Training:
         self.optimiser = torch.optim.Adam(self.model.parameters(), 1e-4)
 
     def step(self, x: Tensor) -> None:
-        began = time.perf_counter()
+        began = time.process_time()
+        self.context.run(self._learn, x)
+        self.seconds += time.process_time() - began
+
+    def _learn(self, x: Tensor) -> None:
         self.optimiser.zero_grad()
-        (self.context.run(self.model, x) - 0.5).square().mean().backward()
+        (self.model(x) - 0.5).square().mean().backward()
         self.optimiser.step()
-        self.seconds += time.perf_counter() - began
 
 
 def compare(build: Callable[[], nn.Module], shape: tuple[int, ...], steps: int) -> list[object]:
@@ -112,7 +118,8 @@ def compare(build: Callable[[], nn.Module], shape: tuple[int, ...], steps: int) 
 
 def main() -> None:
     warnings.simplefilter("ignore")
-    compare(*CASES["SILVA, Picard"], steps=1)
+    for case in CASES.values():
+        compare(*case, steps=1)
     columns = ("ms a step", "Watched", "Added (target 5%)", "Radii", "Same weights")
     heading(f"`watch` over {STEPS} steps", "Model", *columns)
     for name, case in CASES.items():

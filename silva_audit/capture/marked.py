@@ -1,10 +1,12 @@
 """Solves that their author points out with `mark`."""
 
 from collections.abc import Callable
+from typing import Any
 
 from silva_networks.solvers import Update
 
-from .recorder import State, active_recorder
+from .recorder import Recorder, State, listening_recorders
+from .taps import outside_compiler
 
 
 def mark(
@@ -27,20 +29,24 @@ def mark(
     `solver`, `tol`, `max_iter` and `iterations` describe the loop. The leading `batch_dims` axes
     index samples; by default the audit finds the sample axis.
     """
-    recorder = active_recorder()
-    if recorder is None:
-        return z
-    return recorder.record(
-        f,
-        z0,
-        z,
-        source="marked",
-        origin="a call of mark",
-        name=name,
-        alpha=alpha,
-        solver=solver,
-        tol=tol,
-        max_iter=max_iter,
-        iterations=iterations,
-        batch_dims=batch_dims,
-    )
+    for recorder in listening_recorders():
+        outside_compiler(
+            _record,
+            mark,
+            recorder,
+            f,
+            z0,
+            z,
+            name=name,
+            alpha=alpha,
+            solver=solver,
+            tol=tol,
+            max_iter=max_iter,
+            iterations=iterations,
+            batch_dims=batch_dims,
+        )
+    return z
+
+
+def _record(_: object, recorder: Recorder, *solve: Any, **description: Any) -> None:
+    recorder.record(*solve, source="marked", origin="a call of mark", **description)

@@ -14,24 +14,24 @@ from torch.utils._pytree import tree_leaves
 from silva_networks.field import Map
 from silva_networks.packing import Packing
 from silva_networks.samples import Samples
-from silva_networks.solvers import Update
+from silva_networks.solvers import Update, observing
 from silva_networks.solvers.updates import update_rule
 
 from ..errors import describe
 from ..report.point import Solver
 from ..runtime.call import Call
-from ..runtime.isolation import leaving_no_trace
 from ..runtime.snapshot import Bindings
 from ..runtime.subject import Subject
 from .adapter import Adapter, blaming
+from .ended import EndedSolve
 from .equilibrium import Equilibrium, Key
 from .layouts import candidate_layouts
 from .own_solver.base import Change
 from .tolerances import LARGEST_ALPHA
-from .trace import Trace, row_residuals
+from .trace import Trace
 
 State = TypeVar("State")
-_active: ContextVar["Recorder | None"] = ContextVar("recorder", default=None)
+_listening: ContextVar[tuple["Recorder", ...]] = ContextVar("recorders", default=())
 
 
 @dataclass(frozen=True)
@@ -95,11 +95,16 @@ class Recorder:
     def listening(self, adapters: Iterable[Adapter]) -> Iterator[None]:
         """Receive the solves that `adapters` find, and those that are marked, in this block."""
         with ExitStack() as stack:
-            stack.callback(_active.reset, _active.set(self))
+            stack.callback(self._stop_listening)
+            _listening.set((*_listening.get(), self))
             for adapter in adapters:
                 with blaming(adapter):
                     stack.enter_context(adapter.listen(self))
             yield
+
+    def _stop_listening(self) -> None:
+        # A trainer may end its callbacks' blocks in any order.
+        _listening.set(tuple(each for each in _listening.get() if each is not self))
 
     def record(
         self,
@@ -124,35 +129,18 @@ class Recorder:
         called `name`, or else after `module`, the one that solves. The other arguments are those of
         `mark`. To measure the outputs at another state, an audit overwrites `z` in place.
         """
-        if not self.is_active or self._is_solving:
+        if not self.is_active or self.is_solving:
             return z
-        name, packing = name or self.name_of(module, source), Packing(z)
-        if not self.wants_equilibrium(None, name):
-            state = packing.pack(z).detach()
-            with leaving_no_trace(self.model):
-                self.note(row_residuals(state, packed(f, packing)(state)), iterations)
-            return z
-        with self.hidden():
-            rule, key = update_rule(solver), self.next_key(source)
+
+        def ended() -> EndedSolve:
+            rule, packing = update_rule(solver), Packing(z)
             if alpha is not None and not 0 < alpha <= LARGEST_ALPHA:
                 raise ValueError(f"alpha must be above 0 and at most {LARGEST_ALPHA}, not {alpha}")
-            if self.operations:
-                self.operations.note_mark(tree_leaves(z))
-            if self.steering.states:
-                self.pass_over(key)
-                if key in self.steering.states:
-                    self._overwrite(z, packing.unpack(self.steering.states[key]))
-                return z
-            samples = None if batch_dims is None else packing.leading(batch_dims)
-            equilibrium = Equilibrium(
-                name=name,
-                source=source,
-                origin=origin or f"a {source} solve",
-                key=key,
-                time=self.now,
+            return EndedSolve(
+                name=name or self.name_of(module, source),
                 f=packed(f, packing),
-                z0=packing.pack(z0).detach().clone(),
-                z=packing.pack(z).detach().clone(),
+                z0=packing.pack(z0),
+                z=packing.pack(z),
                 packing=packing,
                 solver=Solver(
                     name=rule.name,
@@ -162,21 +150,54 @@ class Recorder:
                     max_iter=max_iter,
                     iterations=iterations,
                 ),
-                trace=self.new_trace(packing, samples, explicit=True),
-                bindings=Bindings(self.model, f),
-                path=self.name_of(module, ""),
-                declared=True,
+                samples=None if batch_dims is None else packing.leading(batch_dims),
+                samples_are_explicit=True,
                 solver_is_assumed=alpha is None,
             )
-            self.add(equilibrium)
+
+        if not self.wants_equilibrium:
+            self.note(module, ended)
+            return z
+        with self.hidden():
+            solve, key = ended(), self._next_declared_key(source)
+            if self.operations:
+                self.operations.note_mark(tree_leaves(z))
+            if self.steering.states:
+                self.pass_over(key)
+                if key in self.steering.states:
+                    self._overwrite(z, solve.packing.unpack(self.steering.states[key]))
+                return z
+            equilibrium = self.equilibrium_of(solve, source, f)
+            path, origin = self.name_of(module, ""), origin or equilibrium.origin
+            self.add(replace(equilibrium, origin=origin, path=path))
         return z
 
-    def wants_equilibrium(self, module: nn.Module | None, default_name: str) -> bool:
-        """Return whether the solve that is starting is wanted by `add`, or only by `note`.
+    def equilibrium_of(self, solve: EndedSolve, source: str, function: Any) -> Equilibrium:
+        """Return a solve with copies of its states. `function` is the callable behind its f."""
+        return Equilibrium(
+            name=solve.name,
+            source=source,
+            origin=f"a {source} solve",
+            key=self._next_declared_key(source),
+            time=self.now,
+            f=solve.f,
+            z0=solve.z0.detach().clone(),
+            z=solve.z.detach().clone(),
+            packing=solve.packing,
+            solver=solve.solver,
+            trace=self.new_trace(solve.packing, solve.samples, solve.samples_are_explicit),
+            bindings=Bindings(self.model, function),
+            declared=True,
+            solver_is_assumed=solve.solver_is_assumed,
+        )
+
+    @property
+    def wants_equilibrium(self) -> bool:
+        """Whether the solve that is starting is wanted by `add`, or only by `note`.
 
         One inside another's transition is not: it is found once, when the outer solve has ended.
         """
-        return not self._is_solving
+        return not self.is_solving
 
     def add(self, equilibrium: Equilibrium) -> None:
         """Take a solve that has ended."""
@@ -187,12 +208,16 @@ class Recorder:
         """Count a solve without keeping it."""
         self._counts[key[0]] += 1
 
-    def note(self, residual: float | Tensor, iterations: int | None) -> None:
-        """Take the relative residuals, or the worst, and the length of a solve not wanted whole."""
+    def note(self, module: nn.Module | None, ended: Callable[[], EndedSolve]) -> None:
+        """Hear of a solve by `module` that was not wanted whole. `ended` describes it if asked."""
 
     def next_key(self, kind: str) -> Key:
         """Return the key of the next solve of this kind."""
         return self.scoped(kind), self._counts[self.scoped(kind)]
+
+    def _next_declared_key(self, source: str) -> Key:
+        """Return a key apart from those of the solves that the same adapter can run itself."""
+        return self.next_key(f"declared {source}")
 
     def scoped(self, kind: str) -> str:
         """Return a kind of solve as keys name it, which tells apart those of another transition."""
@@ -212,7 +237,8 @@ class Recorder:
                 self.steering.write(part.data, position)
 
     @property
-    def _is_solving(self) -> bool:
+    def is_solving(self) -> bool:
+        """Whether this thread is inside a solve that an adapter knows about."""
         return self._depths[threading.get_ident()] > 0
 
     def name_of(self, module: nn.Module | None, default_name: str) -> str:
@@ -250,7 +276,23 @@ class Recorder:
 
 def active_recorder() -> Recorder | None:
     """Return the innermost recorder that is listening in this thread."""
-    return _active.get()
+    return next(reversed(_listening.get()), None)
+
+
+def listening_recorders() -> tuple[Recorder, ...]:
+    """Return the recorders that are listening in this thread, outermost first."""
+    return _listening.get()
+
+
+@contextmanager
+def unheard() -> Iterator[None]:
+    """Keep the solves in the block from the recorders that are listening now."""
+    token = _listening.set(())
+    try:
+        with observing(None):
+            yield
+    finally:
+        _listening.reset(token)
 
 
 def packed(function: Callable[[Any], Any], packing: Packing) -> Map:

@@ -1,8 +1,9 @@
 """Solves that `silva_networks` runs: its layers, `fixed_point` and `silva_deq`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,9 +15,11 @@ from silva_networks.solvers import Problem, SolverConfig, SolverResult, observin
 from ..report.point import Solver
 from ..runtime.snapshot import Bindings
 from .adapter import Adapter
+from .ended import EndedSolve
 from .equilibrium import Equilibrium
 from .own_solver.configured import ConfiguredSolver
-from .recorder import Recorder, packed
+from .recorder import Recorder, listening_recorders, packed
+from .taps import Original, keep_compiler_out, outside_compiler
 
 
 def solver_record(config: SolverConfig, iterations: int) -> Solver:
@@ -40,21 +43,44 @@ def solver_record(config: SolverConfig, iterations: int) -> Solver:
 @contextmanager
 def listen(recorder: Recorder) -> Iterator[None]:
     """Tell `recorder` of every outermost solve in the block."""
-
-    def observe(problem: Problem) -> SolverResult:
-        if recorder.wants_equilibrium(problem.owner, _default_name(problem)):
-            with recorder.hidden():
-                return _capture(recorder, problem)
-        result = problem.run()
-        assert result.relative_residuals is not None
-        recorder.note(result.relative_residuals, result.iterations)
-        return result
-
-    with observing(observe):
+    keep_compiler_out()
+    with observing(partial(outside_compiler, partial(_observe, recorder), Problem.run)):
         yield
 
 
 ADAPTER = Adapter("silva", listen)
+
+
+def _observe(recorder: Recorder, run: Original, problem: Problem) -> SolverResult:
+    """Return a solve's result. Only the innermost recorder observes it, so it tells the others."""
+    listening = listening_recorders()
+    result: SolverResult
+    with ExitStack() as stack:
+        for each in listening:
+            if not (each.wants_equilibrium or each.is_solving):
+                stack.enter_context(each.hidden())
+        if recorder.wants_equilibrium:
+            with recorder.hidden():
+                result = _capture(recorder, problem)
+        else:
+            result = run(problem)
+    for each in listening:
+        each.note(problem.owner, partial(_ended, each, problem, result))
+    return result
+
+
+def _ended(recorder: Recorder, problem: Problem, result: SolverResult) -> EndedSolve:
+    packing = Packing(problem.z0)
+    return EndedSolve(
+        name=recorder.name_of(problem.owner, _default_name(problem)),
+        f=packed(problem.f, packing),
+        z0=problem.z0,
+        z=result.z,
+        packing=packing,
+        solver=solver_record(problem.config, result.iterations),
+        samples=problem.samples,
+        residuals=result.relative_residuals,
+    )
 
 
 def _default_name(problem: Problem) -> str:

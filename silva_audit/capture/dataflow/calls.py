@@ -14,10 +14,13 @@ from torch import nn
 
 import silva_networks
 
+from ..folders import Folders
+
 MODULE_CALL = nn.Module._call_impl.__code__
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_OUR_LIBRARY = str(Path(silva_networks.__file__).parent) + "/"
-_LIBRARIES = (f"{Path(torch.__file__).parent}/", _OUR_LIBRARY, f"{Path(__file__).parents[2]}/")
+_STANDARD_LIBRARY = Folders([sysconfig.get_path("stdlib")])
+_OUR_LIBRARY = Folders(silva_networks.__path__)
+_LIBRARIES = Folders([*torch.__path__, *silva_networks.__path__, str(Path(__file__).parents[2])])
 
 Callee = tuple[CodeType, int]
 """What is called: its code, and for a module's call the module's id."""
@@ -191,15 +194,17 @@ def is_users(code: CodeType) -> bool:
 
 def is_our_library(code: CodeType) -> bool:
     """Return whether some code is `silva_networks`'s, whose solves its adapter finds."""
-    return code.co_filename.startswith(_OUR_LIBRARY)
+    return _is_our_librarys_file(code.co_filename)
+
+
+@cache
+def _is_our_librarys_file(file: str) -> bool:
+    return _OUR_LIBRARY.hold(file)
 
 
 @cache
 def _is_users_file(file: str) -> bool:
-    standard = (
-        file.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "-packages" not in file
-    )
-    return not standard and not file.startswith(_LIBRARIES)
+    return not (file.startswith("<frozen") or _STANDARD_LIBRARY.hold(file) or _LIBRARIES.hold(file))
 
 
 def callee_behind(function: Any) -> Callee | None:

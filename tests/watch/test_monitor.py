@@ -1,67 +1,18 @@
 import copy
+import json
 import random
 import warnings
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
-import torchdeq
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from silva_audit import AuditError, Settings, audit, mark, watch
-from silva_networks import SILVACortexLayer, SolverConfig
+from silva_audit import AuditError, Settings, audit, watch
 from silva_networks.solvers import ConvergenceWarning
-
-WIDTH = 8
-KINDS = ["silva", "torchdeq", "marked"]
-
-
-class Net(nn.Module):
-    """z = tanh(body(z) + x), solved in one of the three ways that `watch` sees."""
-
-    def __init__(self, kind, body, solver="picard"):
-        super().__init__()
-        self.kind, self.head = kind, nn.Sequential(nn.Dropout(0.2), nn.Linear(WIDTH, 1))
-        if kind == "silva":
-            self.point = SILVACortexLayer(
-                input_encoder=nn.Identity(),
-                activation=nn.Identity(),
-                state_network=body,
-                normalize=False,
-                config=SolverConfig(solver, alpha=1.0, max_iter=30, tol=1e-5, stop_mode="relative"),
-            )
-        else:
-            self.body = body
-        if kind == "torchdeq":
-            self.point = torchdeq.get_deq(f_solver="fixed_point_iter", f_max_iter=30, f_tol=1e-5)
-
-    def forward(self, x):
-        def f(z):
-            return torch.tanh(self.body(z) + x)
-
-        if self.kind == "silva":
-            return self.head(self.point(x))
-        z = start = torch.zeros_like(x)
-        if self.kind == "torchdeq":
-            return self.head(self.point(f, start)[0][-1])
-        for _ in range(30):
-            z = f(z)
-        return self.head(mark(f, start, z, iterations=30, name="point"))
-
-
-def scaled(gain):
-    body = nn.Linear(WIDTH, WIDTH, bias=False)
-    body.weight.data = gain * torch.eye(WIDTH)
-    return body
-
-
-def train(model, steps=5):
-    optimiser = torch.optim.Adam(model.parameters(), 1e-2)
-    for _ in range(steps):
-        optimiser.zero_grad()
-        model(torch.randn(6, WIDTH)).square().mean().backward()
-        optimiser.step()
+from tests.watch.training import ALL_KINDS, KINDS, WIDTH, Net, scaled, train, watched_and_same
 
 
 class Jitter(nn.Module):
@@ -69,7 +20,17 @@ class Jitter(nn.Module):
         return z * random.uniform(0.4, 0.5)
 
 
+class OwnNoise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.torch, self.numpy = torch.Generator().manual_seed(0), np.random.default_rng(0)
+
+    def forward(self, z):
+        return z * (self.numpy.uniform(0.4, 0.5) + torch.rand(1, generator=self.torch) / 10)
+
+
 BODIES = {
+    "generators of its own": lambda: nn.Sequential(scaled(1), OwnNoise()),
     "python's generator": lambda: nn.Sequential(scaled(1), Jitter()),
     "plain": lambda: scaled(0.5),
     "dropout": lambda: nn.Sequential(scaled(0.5), nn.Dropout(0.3)),
@@ -81,18 +42,14 @@ BODIES = {
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("body", BODIES)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ALL_KINDS)
 def test_training_is_the_same_bit_for_bit(kind, body):
-    ends = []
-    for watched in (False, True):
-        torch.manual_seed(1)
-        random.seed(1)
-        model = Net(kind, BODIES[body]())
-        with watch(model, every=2) if watched else nullcontext() as monitor:
-            train(model)
-        ends.append([*model.state_dict().values(), torch.get_rng_state()])
-    assert all(map(torch.equal, *ends))
-    assert list(monitor.frame.step) == [0, 1, 2, 3, 4]
+    monitor = watched_and_same(lambda: Net(kind, BODIES[body](), steps=8), every=3)
+    assert monitor.failure is None
+    if kind != "unmarked":
+        assert list(monitor.frame.step) == [0, 1, 2, 3, 4]
+    elif "generator" not in body:  # Its step changes, so an audit finds no point there either.
+        assert list(monitor.frame.step) == [0, 3]
 
 
 @pytest.mark.filterwarnings("error")
@@ -129,8 +86,9 @@ def test_the_distribution_over_the_samples(kind, tmp_path):
     fz = torch.tanh(0.95 * z + x)
     residuals, radii = (1 - z / fz)[:, 0], 0.95 * (1 - fz[:, 0] ** 2)
     with watch(model, every=2) as monitor:
-        model(x), model(x)
-    latest = monitor.metrics("", distribution=True)
+        model(x)
+        latest = monitor.metrics("", distribution=True)
+        model(x)
     assert list(monitor.frame.converged) == 2 * [(residuals <= 1e-3).double().mean().item()]
     assert list(monitor.frame.residual_p95) == pytest.approx(
         2 * [residuals.quantile(0.95).item()], rel=0.2
@@ -271,7 +229,80 @@ def test_bad_arguments(arguments):
         pass
 
 
-def test_a_watch_that_saw_no_solve_says_so():
-    model = nn.Linear(2, 2)
-    with pytest.warns(UserWarning, match="mark"), watch(model):
-        model(torch.ones(2))
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_new_residual_never_comes_with_an_old_radius(kind):
+    model, has_radius = Net(kind, scaled(0.5)), []
+    with watch(model, every=2) as monitor:
+        for _ in range(4):
+            model(torch.randn(6, WIDTH))
+            metrics = monitor.metrics(distribution=True)
+            assert metrics["silva/point/residual"] == monitor.frame.residual.iloc[-1]
+            has_radius.append(sum("radius" in name for name in metrics))
+    assert has_radius == [3, 0, 3, 0]
+
+
+@pytest.mark.parametrize("kind", ["silva", "unmarked"])
+def test_validation_and_metrics_belong_to_the_training_step_before_them(kind):
+    model = Net(kind, scaled(0.5))
+
+    def validate():
+        with torch.no_grad():
+            for _ in range(3):
+                model.eval()(torch.randn(6, WIDTH))
+        monitor.log("accuracy", torch.tensor(0.5))
+
+    with watch(model, every=2) as monitor:
+        validate()
+        for _ in range(2):
+            train(model.train(), steps=3)
+            monitor.log("loss", 2)
+            validate()
+    frame = monitor.frame
+    measured = frame.dropna()
+    assert list(measured[measured.training].step) == [0, 2, 4]
+    assert sorted(set(frame[~frame.training].step)) == [0, 2, 5]
+    assert monitor.logged[1:3] == [(2, True, "loss", 2.0), (2, False, "accuracy", 0.5)]
+    with pytest.raises(AuditError, match="one number"):
+        monitor.log("loss", torch.ones(2))
+
+
+def test_a_model_that_goes_on_training_in_eval_mode_still_takes_steps():
+    model = Net("silva", scaled(0.5))
+    with watch(model) as monitor:
+        train(model, steps=2)
+        train(model.eval(), steps=2)
+    assert list(monitor.frame.step) == [0, 1, 2, 3]
+
+
+def test_a_resumed_run_has_the_earlier_history_and_counts_on():
+    model = Net("silva", scaled(0.5))
+    with watch(model, every=2) as first:
+        train(model, steps=3)
+        first.log("loss", 1.0)
+    with watch(model, every=2) as second:
+        second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+        train(model, steps=2)
+        with pytest.raises(AuditError, match="not the history"):
+            second.load_state_dict({"solves": [[1, 2]]})
+    assert list(second.frame.step) == [0, 1, 2, 3, 4]
+    assert second.frame[:3].equals(first.frame) and second.logged == first.logged
+
+
+def test_a_long_history_is_thinned_but_keeps_its_radii_and_its_first_failure():
+    model = Net("silva", scaled(0.5))
+    with watch(model, every=2) as monitor:
+        train(model, steps=2)
+    measured, plain = monitor.solves
+    for step in range(2, 20_000):
+        row = measured if step == 7777 else plain
+        monitor.add(row._replace(step=step, verdict="fail" if step == 12_341 else "pass"))
+    steps = [row[0] for row in monitor.state_dict()["solves"]]
+    assert {0, 7777, 12_341, 19_999} <= set(steps) and 1000 < len(steps) < 2010
+
+
+def test_a_model_of_fixed_depth_is_not_asked_to_converge():
+    model, settings = Net("unmarked", scaled(-1.2)), Settings(expect="fixed-depth")
+    with warnings.catch_warnings(action="error"), watch(model, settings=settings) as monitor:
+        model(0.01 * torch.randn(6, WIDTH))
+    (solve,) = monitor.solves
+    assert (solve.verdict, solve.converged) == ("pass", 0)
