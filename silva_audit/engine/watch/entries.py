@@ -45,12 +45,13 @@ class Entries:
     def tapped(self, forwards: Tap, calls: Tap) -> Iterator[None]:
         """Send the entries' `forward` through one tap, and some whole calls through another.
 
-        Those are the calls from within which a class's `forward` may be out of sight.
+        Those are the calls of which a class's `forward` would show only a part, or nothing.
         """
         kinds = {type(each) for each in (self._model, *self._looping.values())}
         owners = {defining_class(kind, "forward") for kind in kinds} - {nn.Module}
         wrappers: set[type] = {OptimizedModule}
-        if "forward" in vars(self._model):  # As Accelerate binds it, for mixed precision.
+        # Accelerate binds its own `forward` for mixed precision, and an adapter may use a hook.
+        if "forward" in vars(self._model) or self._model._forward_hooks:
             wrappers.add(type(self._model))
         with ExitStack() as stack:
             for owner in owners:

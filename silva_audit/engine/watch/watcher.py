@@ -97,9 +97,9 @@ class Watcher(Recorder):
     def _start(self, stack: ExitStack) -> None:
         self._caution, self._entries = Caution(self.model), Entries(self.model)
         self._meter = Meter(self, self._plan, self._caution)
+        stack.enter_context(self.listening(self._plan.adapters))
         stack.enter_context(self._entries.tapped(*self._taps))
         stack.enter_context(register_optimizer_step_post_hook(self._hear_update))
-        stack.enter_context(self.listening(self._plan.adapters))
 
     def _safely(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Return what some work of ours does, or `None` if it fails, which is only a warning."""
