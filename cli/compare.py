@@ -21,7 +21,7 @@ def compare(
         list[str],
         typer.Argument(
             help="A method's name, and its runs' JSON reports: a folder, a file or a pattern.",
-            metavar="NAME=REPORTS...",
+            metavar="NAME=REPORTS",
         ),
     ],
     out: Out = Path("reports"),
