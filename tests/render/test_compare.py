@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from silva_audit import AuditError
-from silva_audit.batch.compare import compare
+from silva_audit import AuditError, compare
 from silva_audit.batch.compare.layout import _with_deviation
 from silva_audit.batch.compare.plots import plots
 from silva_audit.render.report import Report
 from silva_audit.report.quality import Quality
 from tests.cli.running import enter, run, spawn
 from tests.render import sample_reports as sample
+from tests.render.browser import assert_usable
 
 RELEASED = Path(__file__).parents[1] / "released/0.1.0/reports"
 
@@ -258,3 +258,4 @@ def test_the_page_draws_every_run_and_works_on_a_phone(opened):
         assert len(figures) == page.locator(".js-plotly-plot").count() == 6
         assert page.inner_text("h1") == "Ours <b>" and sample.HOSTILE in page.inner_text("table")
         assert "synthetic in b" in page.inner_text("main") and page.locator("img").count() == 0
+        assert_usable(page)
