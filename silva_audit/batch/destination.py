@@ -28,9 +28,13 @@ SWEEP_FILES = (SWEEP_PAGE, SWEEP_TABLE, SWEEP_LEDGER)
 def stem_of(model: Path) -> str:
     """Return a model file's name without its suffix.
 
-    `.pth.tar` counts as one suffix, and the `.5` of `lr0.5` as none.
+    `.pth.tar` counts as one suffix, and the `.5` of `lr0.5` as none. A folder has none but
+    Lightning's `.ckpt`.
     """
-    name = Path(Path(os.path.normpath(model.absolute())).name.removesuffix(".tar"))
+    whole = Path(os.path.normpath(model.absolute())).name
+    if os.path.isdir(model):  # noqa: PTH112  Unlike `Path.is_dir`, it never raises.
+        return whole.removesuffix(".ckpt")
+    name = Path(whole.removesuffix(".tar"))
     return name.stem if name.suffix[1:2].isalpha() else name.name
 
 

@@ -188,7 +188,7 @@ class Job:
             data = Data(name="synthetic", synthetic=True)
         source = loaded.source.model_copy(update={"place": place_of(self.model, self.out)})
         origin = Origin(source, data, self.command)
-        return OpenJob(Subject(loaded.model), inputs, labels, plan, origin, baseline)
+        return OpenJob(Subject(loaded.model), inputs, labels, plan, origin, baseline, loaded.folder)
 
 
 @dataclass(frozen=True)
@@ -201,6 +201,8 @@ class OpenJob:
     plan: "Plan"
     origin: "Origin"
     baseline: Report | None
+    folder: Path | None = None
+    """The model's, if it is saved as one. That of a hub name is in the hub's cache."""
 
 
 @contextmanager

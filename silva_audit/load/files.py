@@ -124,8 +124,12 @@ def sha256(path: Path) -> str:
 
 def sha256_of_all(paths: Iterable[Path]) -> str:
     """Return one SHA-256 for several files: that of what `sha256sum` prints for their names."""
-    lines = sorted((path.name, sha256(path)) for path in paths)
-    listing = "".join(f"{digest}  {name}\n" for name, digest in lines)
+    return sha256_of_listing((path.name, sha256(path)) for path in paths)
+
+
+def sha256_of_listing(digests: Iterable[tuple[str, str]]) -> str:
+    """Return `sha256_of_all` from each file's name and SHA-256."""
+    listing = "".join(f"{digest}  {name}\n" for name, digest in sorted(digests))
     return hashlib.sha256(os.fsencode(listing)).hexdigest()
 
 

@@ -128,18 +128,18 @@ class _Loader:
             check_structure(saved, self.limits)
         held, unread = self._candidates(saved)
         self._vet((inputs, labels))
+        config = [path / CONFIG] if folder and (path / CONFIG).is_file() else []
         if builder:
             model, how = self._built(*builder, held, unread)
-        elif folder and (folder / CONFIG).exists():
+        elif folder and config:
             model, how = self._pretrained(folder, held, unread)
-            files.append(folder / CONFIG)
         else:
             model, how = self._whole(path, held, unread)
         for module in model.modules():
             for value in vars(module).values():
                 if isinstance(value, SolverConfig):
                     check_loops(vars(value), self.limits)
-        digest = sha256_of_all(files) if folder else sha256(path)
+        digest = sha256_of_all([*files, *config]) if folder else sha256(path)
         source = Source(name=name, sha256=digest, note="; ".join(notes + how) or None)
         dataset = {} if inputs is None else _dataset_beside(saved)
         return LoadedModel(

@@ -59,8 +59,8 @@ def names(paths: Sequence[Path]) -> list[tuple[str, str]]:
     stem_counts = Counter(stem_of(path).lower() for path in paths)
     taken = {Path(name).stem for name in SWEEP_FILES}
     named = []
-    for label in _labels(paths):
-        stem = stem_of(label)
+    for path, label in zip(paths, _labels(paths), strict=True):
+        stem = stem_of(path)
         if stem_counts[stem.lower()] > 1:
             folders = label.parent.parts
             stem = "-".join((*folders, stem)) if folders else label.name

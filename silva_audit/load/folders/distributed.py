@@ -6,6 +6,7 @@ Here its classes become placeholders, whose attributes are read as plain data.
 """
 
 import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,21 +39,27 @@ class Entry(NamedTuple):
     chunks: list[Chunk]
 
 
+@dataclass(frozen=True, slots=True)
+class Opaque:
+    """A saved value that is not a tensor, such as a step count, as the bytes that it came as."""
+
+    content: bytes
+
+
 def read_distributed(metadata: Path, limits: Limits) -> tuple[dict[Any, Any], list[Path]]:
     """Return the nested dict that was saved, with whole tensors, and the files that held it.
 
-    Of the values that are not tensors, only modules' extra state is read.
+    Of the values that are not tensors, only modules' extra state is read. The rest stay `Opaque`.
     """
     with member(metadata):
-        entries = read_entries(metadata, limits)
+        entries = _read_entries(metadata, limits)
     chunks = [chunk for entry in entries.values() for chunk in entry.chunks]
     shards = sorted({shard_path(metadata, chunk.shard) for chunk in chunks})
     check_unpacked(sum(chunk.length for chunk in chunks), limits)
     saved: dict[Any, Any] = {}
     for name, entry in entries.items():
-        if entry.shape is None and "_extra_state" not in name:
-            continue
-        parts = [read_chunk(metadata, chunk, limits) for chunk in entry.chunks]
+        is_read = entry.shape is not None or "_extra_state" in name
+        parts = [_read_chunk(metadata, chunk, limits, is_read) for chunk in entry.chunks]
         with member(metadata):
             owner = saved
             for key in entry.keys[:-1]:
@@ -61,7 +68,7 @@ def read_distributed(metadata: Path, limits: Limits) -> tuple[dict[Any, Any], li
     return saved, [metadata, *shards]
 
 
-def read_entries(metadata: Path, limits: Limits) -> dict[str, Entry]:
+def _read_entries(metadata: Path, limits: Limits) -> dict[str, Entry]:
     """Return what a `.metadata` file says of each saved value, by its flat name."""
     check_unpacked(metadata.stat().st_size, limits)
     root = _attributes(read_plain(metadata.read_bytes(), limits), "Metadata")
@@ -86,17 +93,18 @@ def read_entries(metadata: Path, limits: Limits) -> dict[str, Entry]:
     return entries
 
 
-def read_chunk(metadata: Path, chunk: Chunk, limits: Limits) -> Any:
-    """Return the value that a shard holds as this chunk."""
+def _read_chunk(metadata: Path, chunk: Chunk, limits: Limits, is_read: bool) -> Any:
+    """Return the value that a shard holds as this chunk, or else its `Opaque` bytes."""
     path = shard_path(metadata, chunk.shard)
     with member(path), path.open("rb") as file:
         if chunk.start + chunk.length > path.stat().st_size:
             raise FileFault("is truncated; copy it again")
         file.seek(chunk.start)
-        return read_embedded(bytearray(file.read(chunk.length)), limits)
+        content = file.read(chunk.length)
+        return read_embedded(bytearray(content), limits) if is_read else Opaque(content)
 
 
-def block_of(whole: Tensor, corner: Shape, shape: Shape) -> Tensor:
+def _block_of(whole: Tensor, corner: Shape, shape: Shape) -> Tensor:
     """Return the view of a tensor that has this shape and starts at `corner`."""
     for axis, (start, length) in enumerate(zip(corner, shape, strict=True)):
         whole = whole.narrow(axis, start, length)
@@ -122,8 +130,8 @@ def _joined(name: str, entry: Entry, parts: list[Any]) -> Any:
     filled = torch.zeros(entry.shape, dtype=torch.bool)
     for chunk, part in zip(entry.chunks, parts, strict=True):
         if part.numel():  # A rank beyond the last row holds an empty chunk.
-            block_of(whole, chunk.corner, part.shape).copy_(part.detach())
-            block_of(filled, chunk.corner, part.shape).fill_(True)
+            _block_of(whole, chunk.corner, part.shape).copy_(part.detach())
+            _block_of(filled, chunk.corner, part.shape).fill_(True)
     if not filled.all():
         raise misfit
     return whole

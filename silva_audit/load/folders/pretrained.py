@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import AuditError, describe
+from ...runtime.installation import version
 from ...runtime.isolation import own_randomness
 from ...runtime.locations import CONFIG
 from ...runtime.quoting import quoted, quoted_list
@@ -81,7 +82,7 @@ def build_pretrained(
                 f"does not fit the {architecture.__name__} that {CONFIG} describes: {fault} "
                 f"weights {quoted_list(sorted(names), 6)}; check any --arg, or {_FACTORY}"
             )
-    notes = [f"built by transformers as {architecture.__name__}"]
+    notes = [f"built by transformers {version('transformers')} as {architecture.__name__}"]
     if unused:
         notes.append(f"weights of parts that it does not have: {quoted_list(unused, 4)}")
     return model, notes

@@ -20,7 +20,7 @@ training script's bookkeeping, such as its optimiser, becomes a placeholder.
 """
 
 from .checkpoint import PICKLED, read_checkpoint, read_embedded, read_plain
-from .placeholders import Placeholder, UnlistedName
+from .placeholders import Placeholder, UnlistedName, values_in
 from .vetting import check_loops, check_structure, vet
 
 __all__ = [
@@ -32,5 +32,6 @@ __all__ = [
     "read_checkpoint",
     "read_embedded",
     "read_plain",
+    "values_in",
     "vet",
 ]
