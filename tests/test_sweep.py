@@ -145,8 +145,10 @@ def test_a_run_is_in_natural_order_with_its_first_failure_marked(audited):
         ("epoch10.pt", "fail"),
         ("epoch100.pt", "fail"),
     ]
-    assert "First failure: epoch10.pt" in Path("reports/sweep.html").read_text()
+    assert "Stopped converging at epoch10.pt" in Path("reports/sweep.html").read_text()
+    assert 'href="sweep.html"' in Path("reports/epoch10.html").read_text()
     run("run/epoch10.pt", "--data", "run/x.pt", "--quick", "--out", "alone")
+    assert 'href="sweep.html"' not in Path("alone/epoch10.html").read_text()
     assert timeless("alone/epoch10.json") == timeless("reports/epoch10.json")
     (point,) = timeless("alone/epoch10.json")["points"]
     assert float(table()[2]["residual"]) == max(point["residual"])

@@ -9,7 +9,6 @@ from ...errors import AuditError, one_line, without_folders
 from ...render.atomic import write_atomically
 from ...render.files import FormatError
 from ...render.outdated import outdated_path
-from ...render.report import Report
 from ...report.document import EXIT_CODES
 from ...runtime.installation import require_own_core
 from ...runtime.progress import Progress
@@ -21,7 +20,7 @@ from .checkpoints import gather, names
 from .executors import Executor
 from .fingerprints import checkpoint_digest
 from .ledger import Ledger, LedgerEntry
-from .table import Row, error_rows, report_rows, summary_csv, summary_page
+from .table import CheckpointReport, Row, error_rows, report_rows, summary_csv, summary_page
 from .worker import Outcome
 
 _UNFINISHED = "not audited yet; run the sweep again to resume it"
@@ -167,7 +166,7 @@ def _finish(checkpoint: Checkpoint, outcome: Outcome, ledger: Ledger) -> None:
     if outcome.unchanged and checkpoint.earlier:
         _reuse(checkpoint, checkpoint.earlier)
         return
-    report = Report.model_validate_json(outcome.report)
+    report = CheckpointReport.model_validate_json(outcome.report)
     try:
         paths = checkpoint.destination.write(report)
     except FormatError as error:
