@@ -77,6 +77,12 @@ def test_only_a_lasting_lapse_is_called_a_stop(lapses, headline):
     assert f"fail {headline} 100 steps" in words(training(rows))
 
 
+def test_a_validation_that_ends_badly_outranks_a_lapse_in_training():
+    rows = [solve(k, BAD if k == 0 else GOOD) for k in range(10)]
+    rows += [solve(4, training=False), solve(9, BAD, training=False)]
+    assert "fail Validation: stopped converging by step 9." in words(training(rows))
+
+
 def test_the_worst_batch_and_point_of_a_step_decide_it():
     rows = [solve(0), solve(1), solve(1, math.nan, point="1"), solve(1, point="1")]
     text = words(training(rows))

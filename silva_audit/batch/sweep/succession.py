@@ -20,8 +20,6 @@ def stages(labels: Iterable[str]) -> set[str]:
     There are none if the labels are seeds, are unrelated, or come from several runs.
     """
     labels = set(labels)
-    if len(labels) == 1:
-        return labels
     found = _matches(_STAGE, labels)
     if not found:
         found = _matches(_BARE_NUMBER, labels)

@@ -127,9 +127,10 @@ def summary_page(rows: list[Row]) -> str:
     in_run, notes = stages(labels), []
     if any(row.synthetic_inputs for row in rows):
         notes.append("No data was given, so the inputs are synthetic.")
-    if not in_run:
+    others = [label for label in labels if label not in in_run]
+    if not in_run and len(others) > 1:
         notes.append(_NOT_ONE_RUN)
-    elif others := [label for label in labels if label not in in_run]:
+    if in_run and others:
         notes.append(f"Left out of the story, for want of an epoch or step: {listed(others, 4)}.")
     table = [asdict(row) | {"in_run": row.checkpoint in in_run} for row in rows]
     return timeline_html("Sweep", table, x="checkpoint", note=" ".join(notes))

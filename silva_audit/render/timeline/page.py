@@ -81,7 +81,8 @@ def _headline(whole: Run, stories: list[Story], outcome: str) -> str:
         return "Nothing was judged."
     if outcome == "pass":
         return "Nothing failed along the run." if whole.in_run.all() else "Nothing failed."
-    for story in stories:
+    # A run that ends badly matters more than a lapse that passed.
+    for story in sorted(stories, key=lambda story: not story.ends_badly):
         if outcome == "fail" and (headline := story.headline):
             if story.run.title:
                 return f"{story.run.title}: {headline[0].lower()}{headline[1:]}"

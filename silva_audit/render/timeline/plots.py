@@ -109,7 +109,7 @@ def charts(story: Story) -> list[Chart]:
 def _metric_chart(story: Story, name: str, members: Indices) -> Chart:
     run, errors = story.run, story.run.column("metric_error")
     series = _marks(run, name, "worst", BLUE, members, run.column("metric"), _MARKS, errors)
-    reading = "The whole model as it ran."
+    reading = "As it was logged." if run.numbered else "The whole model's, on the audited data."
     if not np.isnan(errors[members]).all():
         reading += " Bars are one standard error."
     return _chart(story, capitalised(name), reading, name, series)
@@ -177,7 +177,7 @@ def _curves(run: Run, field: str) -> list[Series]:
         for kind, values in columns.items():
             legend = named("point", point)
             if len(columns) > 1:
-                legend = f"{legend}, {kind}" if len(run.points) > 1 else kind
+                legend = f"{legend}, {kind}"
             if k * len(columns) >= _LEGEND_NAMES:
                 legend = ""
             colour = _COLOURS[k % len(_COLOURS)]

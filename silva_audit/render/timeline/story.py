@@ -35,6 +35,11 @@ class Story:
         return dict(sorted(rows.items(), key=lambda item: item[1])) if self.is_ordered else {}
 
     @property
+    def ends_badly(self) -> bool:
+        """Whether the run's solves do not converge, or are unstable, up to its end."""
+        return any(record.lasting_spell is not None for record in self.records)
+
+    @property
     def headline(self) -> str:
         """A sentence on when the solves went wrong, or "" if they did not or there is no "when"."""
         troubled = [each for each in self.records if not each.holds.all()]
