@@ -13,16 +13,21 @@ def dense_extent(matrices: Tensor, gauge: Gauge, precision: float) -> tuple[Tens
     """Return the gauge's largest value over each matrix's eigenvalues, and its error.
 
     `matrices` is (samples, n, n), with entries of relative error `precision`. Repeated squaring
-    settles most samples; an eigensolver, many times slower, takes the rest. Both results are
-    (samples,), in float64 on the CPU.
+    settles most samples, and more squarings in float64 most others. An eigensolver, many times
+    slower, takes the rest. Both results are (samples,), in float64 on the CPU.
     """
     value = torch.full((len(matrices),), math.nan, dtype=torch.float64, device="cpu")
     error = value.clone()
     if gauge.alpha is not None:
         value, error = _by_squaring(matrices, gauge.alpha, gauge.rtol, precision)
-    doubtful = (~(error <= gauge.target(value))).nonzero().flatten()
+        doubtful, chosen = _doubtful(matrices, gauge, value, error)
+        if len(doubtful):
+            # Twice the digits still cost less than an eigenvalue and the trials of its sensitivity.
+            value[doubtful], error[doubtful] = _by_squaring(
+                chosen, gauge.alpha, gauge.rtol**2, precision
+            )
+    doubtful, chosen = _doubtful(matrices, gauge, value, error)
     if len(doubtful):
-        chosen = matrices[doubtful.to(matrices.device)].cpu().double()
         value[doubtful] = gauge(torch.linalg.eigvals(chosen)).amax(1)
         # Autodiff gives structural zeros exactly, and they may be what keeps a radius small.
         filled = chosen != 0
@@ -32,6 +37,14 @@ def dense_extent(matrices: Tensor, gauge: Gauge, precision: float) -> tuple[Tens
         moved = sensitivity(chosen, noise * sizes, gauge, value[doubtful])
         error[doubtful] = moved + noise * value[doubtful].abs()
     return value, error
+
+
+def _doubtful(
+    matrices: Tensor, gauge: Gauge, value: Tensor, error: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the samples whose error is too large, and their matrices in float64 on the CPU."""
+    index = (~(error <= gauge.target(value))).nonzero().flatten()
+    return index, matrices[index.to(matrices.device)].cpu().double()
 
 
 def sensitivity(matrices: Tensor, sizes: Tensor, gauge: Gauge, value: Tensor) -> Tensor:
