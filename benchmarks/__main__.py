@@ -10,6 +10,7 @@ NAMES = (
     "implicit",
     "training",
     "command",
+    "audits",
     "scale",
     "watching",
     "sweeping",

@@ -16,7 +16,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from silva_audit.measure.tolerances import PLOTTED_SAMPLES
+from silva_audit.report.distribution import TABLED_SAMPLES
 from silva_networks import Jacobian, spectrum
 from silva_networks.krylov import Gauge, extents
 from silva_networks.samples import Leading
@@ -43,7 +43,7 @@ def as_audited(f: Transition, z: Tensor) -> tuple[Tensor, int]:
         samples,
         [Gauge()],
         precision=jacobian.precision,
-        detail=PLOTTED_SAMPLES,
+        detail=TABLED_SAMPLES,
     )
     return found.value[0], jacobian.products
 
