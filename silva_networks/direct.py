@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .field import Field, Map, Term, chained
 from .independence import runs_as_written
 
-_ONLY_THEIR_FORWARD = (nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.LayerNorm, nn.Identity)
+_ONLY_THEIR_FORWARD = (nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.LayerNorm, nn.Identity)
 
 
 def with_direct_calls(field: Field) -> Field:
@@ -48,6 +48,8 @@ def _direct_calls(source: Any) -> Iterator[Map | None]:
             yield from _direct_calls(module)
     elif type(source) is nn.Linear and type(source.weight) is nn.Parameter:
         yield partial(_linear, source.weight.T, source.bias)
+    elif type(source) is nn.Tanh:
+        yield torch.tanh
     elif type(source) in _ONLY_THEIR_FORWARD:
         yield source.forward
     else:

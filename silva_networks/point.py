@@ -83,17 +83,18 @@ class Wiring:
         for source in chain:
             if isinstance(source, nn.Module) and id(source) not in bound:
                 bound[id(source)], used = bind_context(source, self.stimulus, context)
-                dropouts += dropouts_in(source)
-                self._note_interactions(source, used)
+                parts = list(source.modules())
+                dropouts += [part for part in parts if isinstance(part, SILVAVariationalDropout)]
+                self._note_interactions(parts, used)
         call = chained([bound.get(id(source), source) for source in chain])
         if dropouts:
             call = hold_masks(call, dropouts)
         return Term(role, path, tuple(chain), call)
 
-    def _note_interactions(self, module: nn.Module, used: set[str]) -> None:
-        """Record whether `module`, which gets the context named in `used`, joins rows or graphs."""
+    def _note_interactions(self, parts: list[nn.Module], used: set[str]) -> None:
+        """Record whether a module of these `parts`, given `used` context, joins rows or graphs."""
         self._used_context |= used
-        pools = any(isinstance(part, GraphBranch) and part.pools for part in module.modules())
+        pools = any(isinstance(part, GraphBranch) and part.pools for part in parts)
         if pools or used & _GRAPH_CONTEXT:
             self._joins_rows = True
         # Inside a Sequential, say, a mean field never learns of `batch`.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import embedding_bag, leaky_relu
 
 from . import tolerances
 
@@ -19,13 +19,14 @@ class _CompressedRows(NamedTuple):
 
     `ends` (E,) is that end of each edge, in the given order, and `order` (E,) sorts the edges by
     it. `columns` (E,) is the other end of each sorted edge. `offsets` (nodes,) is where each node's
-    edges begin.
+    edges begin. `weights` (E,) are those of the sorted edges, if every product has the same.
     """
 
     ends: Tensor
     order: Tensor
     columns: Tensor
     offsets: Tensor
+    weights: Tensor | None = None
 
 
 def _compress(ends: Tensor, others: Tensor, count: int) -> _CompressedRows:
@@ -55,9 +56,20 @@ class Adjacency:
                 _compress(source, target, sources),
             )
 
-    def mean_weights(self, dtype: torch.dtype) -> Tensor:
-        """Return the weights, (E,), that make `sum` a mean: 1 / the in-degree of each target."""
-        return self.target.bincount()[self.target].to(_accumulator_dtype(dtype)).reciprocal()
+    def mean(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        """Return the map from values of `dtype` to the mean of those that reach each target."""
+        weights = self.target.bincount()[self.target].to(_accumulator_dtype(dtype)).reciprocal()
+        if not self._compressed:
+            return lambda values: self.sum(values, weights)
+        into, out_of = (each._replace(weights=weights[each.order]) for each in self._compressed)
+
+        def mean(values: Tensor) -> Tensor:
+            if _accumulator_dtype(values.dtype) != weights.dtype:
+                return self.sum(values, weights)
+            total = _sparse_product(values.to(weights.dtype), weights, into, out_of)
+            return total.to(values.dtype)
+
+        return mean
 
     def sum(self, values: Tensor, weights: Tensor) -> Tensor:
         """Return the weighted sum of the values that reach each target, (targets, d).
@@ -75,6 +87,18 @@ class Adjacency:
             total = zeros.index_add(0, self.target, messages)
         return total.to(values.dtype)
 
+    def attend(self, values: Tensor, sending: Tensor, receiving: Tensor, slope: float) -> Tensor:
+        """Return the `sum` of `values` under the `softmax` of a score for each edge j -> i.
+
+        The score is LeakyReLU(sending[j] + receiving[i]), with a `slope` from 0 to 1 below zero.
+        """
+        scores = sending.index_select(0, self.source) + receiving.index_select(0, self.target)
+        weights = self.softmax(leaky_relu(scores, slope))
+        if not (self._compressed and values.dtype == weights.dtype and torch.is_grad_enabled()):
+            return self.sum(values, weights)
+        slopes = scores.detach().sign().clamp(min=slope)
+        return _attention_product(values, weights, sending, receiving, slopes, *self._compressed)
+
     def softmax(self, scores: Tensor) -> Tensor:
         """Return the softmax of `scores`, (E,), among the edges that share a target."""
         scores = scores.to(_accumulator_dtype(scores.dtype))
@@ -82,7 +106,7 @@ class Adjacency:
         lowest = scores.new_full((self.targets,), -torch.inf)
         peaks = lowest.scatter_reduce(0, self.target, scores.detach(), "amax")
         weights = (scores - peaks.index_select(0, self.target)).exp()
-        totals = scores.new_zeros(self.targets).index_add(0, self.target, weights)
+        totals = scores.new_zeros(self.targets).scatter_add(0, self.target, weights)
         return weights / totals.index_select(0, self.target)
 
 
@@ -92,14 +116,17 @@ def _accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def _row_dots(left: Tensor, right: Tensor) -> Tensor:
+    """Return each row's inner product. A product with ones is quicker than a sum of short rows."""
+    return (left * right) @ left.new_ones(left.shape[1])
+
+
 def _edge_dots(left: Tensor, rows: Tensor, right: Tensor, columns: Tensor) -> Tensor:
     """Return <left[rows[e]], right[columns[e]]> for each edge, (E,), in cache-sized pieces."""
     step = max(1, tolerances.CACHED_MESSAGE_ELEMENTS // left.shape[1])
-    # A product with ones sums each row.
-    ones = left.new_ones(left.shape[1])
     pieces = zip(rows.split(step), columns.split(step), strict=True)
     return torch.cat(
-        [(left.index_select(0, i) * right.index_select(0, j)) @ ones for i, j in pieces]
+        [_row_dots(left.index_select(0, i), right.index_select(0, j)) for i, j in pieces]
     )
 
 
@@ -108,6 +135,15 @@ def _batch_first(tensor: Tensor, batch_axis: int | None, batch_size: int) -> Ten
     if batch_axis is None:
         return tensor.expand(batch_size, *tensor.shape)
     return tensor.movedim(batch_axis, 0)
+
+
+def _product_tangent(ctx: Any, d_values: Tensor, d_weights: Tensor) -> Tensor:
+    """Return the change of A @ values, for a context whose first saved tensors are those two."""
+    values, weights, *_ = ctx.saved_tensors
+    by_values = _sparse_product(d_values, weights, ctx.into, ctx.out_of)
+    if ctx.into.weights is not None:
+        return by_values
+    return by_values + _sparse_product(values, d_weights, ctx.into, ctx.out_of)
 
 
 class _SparseProduct(torch.autograd.Function):
@@ -121,13 +157,16 @@ class _SparseProduct(torch.autograd.Function):
     def forward(
         values: Tensor, weights: Tensor, into: _CompressedRows, out_of: _CompressedRows
     ) -> Tensor:
+        in_order = into.weights
+        if in_order is None:
+            in_order = weights.detach().index_select(0, into.order)
         # Detached, because the kernel otherwise also prepares a backward pass of its own.
         return embedding_bag(
             into.columns,
             values.detach().contiguous(),
             into.offsets,
             mode="sum",
-            per_sample_weights=weights.detach().index_select(0, into.order),
+            per_sample_weights=in_order,
         )
 
     @staticmethod
@@ -149,11 +188,7 @@ class _SparseProduct(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        values, weights = ctx.saved_tensors
-        d_values, d_weights, _, _ = tangents
-        by_values = _sparse_product(d_values, weights, ctx.into, ctx.out_of)
-        by_weights = _sparse_product(values, d_weights, ctx.into, ctx.out_of)
-        return by_values + by_weights
+        return _product_tangent(ctx, *tangents[:2])
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
@@ -165,3 +200,55 @@ class _SparseProduct(torch.autograd.Function):
 
 
 _sparse_product: Callable[..., Tensor] = _SparseProduct.apply
+
+
+class _AttentionProduct(torch.autograd.Function):
+    """A @ values, whose gradient goes to the nodes' scores without passing through the weights.
+
+    A gradient for each weight takes an inner product for each edge, and several sparse products
+    cost less than that. With g the gradient of the result o, and b = weights * slopes:
+
+        to sending_j:    sum_i b_ij (<g_i, values_j> - <g_i, o_i>)
+        to receiving_i:  sum_j b_ij (<g_i, values_j> - <g_i, o_i>)
+
+    `weights` must be the softmax that the scores give. Through them come all other derivatives.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        values: Tensor,
+        weights: Tensor,
+        sending: Tensor,
+        receiving: Tensor,
+        slopes: Tensor,
+        into: _CompressedRows,
+        out_of: _CompressedRows,
+    ) -> Tensor:
+        return _sparse_product(values, weights, into, out_of)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        values, weights, _, _, slopes, ctx.into, ctx.out_of = inputs
+        ctx.save_for_backward(values, weights, slopes, output)
+        ctx.save_for_forward(values, weights, slopes, output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        values, weights, slopes, output = ctx.saved_tensors
+        into, out_of, sloped = ctx.into, ctx.out_of, weights * slopes
+        to_values = _sparse_product(grad, weights, out_of, into)
+        centring = sloped * -_row_dots(grad, output).index_select(0, into.ends)
+        to_sending = _row_dots(values, _sparse_product(grad, sloped, out_of, into))
+        to_receiving = _row_dots(grad, _sparse_product(values, sloped, into, out_of))
+        to_sending = to_sending.scatter_add(0, out_of.ends, centring)
+        to_receiving = to_receiving.scatter_add(0, into.ends, centring)
+        return to_values, None, to_sending, to_receiving, None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return _product_tangent(ctx, *tangents[:2])
+
+
+_attention_product: Callable[..., Tensor] = _AttentionProduct.apply

@@ -83,15 +83,15 @@ class Graphs:
         # `ids` numbers the graphs from 0 without gaps, and `sizes` counts each one's rows.
         _, self.ids, self.sizes = batch.unique(return_inverse=True, return_counts=True)
         self._members = Adjacency(rows, self.ids, len(z), len(self.sizes), width=z.shape[-1])
-        self._mean_weights = self._members.mean_weights(z.dtype)
+        self._mean = self._members.mean(z.dtype)
 
     def mean(self, values: Tensor) -> Tensor:
         """Return each graph's mean row, (graphs, d), for `values` of shape (N, d)."""
-        return self._members.sum(values, self._mean_weights)
+        return self._mean(values)
 
     def sum(self, values: Tensor) -> Tensor:
         """Return each graph's sum of rows, (graphs, d), for `values` of shape (N, d)."""
-        return self._members.sum(values, torch.ones_like(self._mean_weights))
+        return self._members.sum(values, values.new_ones(len(values)))
 
     def max(self, values: Tensor) -> Tensor:
         """Return each graph's column-wise maximum, (graphs, d), for `values` of shape (N, d)."""
@@ -114,8 +114,9 @@ class Graphs:
         order = (self.sizes[self.ids] * len(self.sizes) + self.ids).argsort(stable=True)
         original_order = order.argsort()
         sizes, counts = self.sizes.unique(return_counts=True)
-        lengths = (sizes * counts).tolist()
-        shapes = [(-1, size) for size in sizes.tolist()]
+        # Inside a torch.func transform, torch 2.6 refuses `tolist`.
+        lengths = [int(length) for length in sizes * counts]
+        shapes = [(-1, int(size)) for size in sizes]
         if not shapes:
             # There are no rows. `function` still runs, as it decides the width of the result.
             return lambda values: function(values[:, None]).flatten(0, 1)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..arguments import check_choice, head_width
 from ..context import GraphBranch
 from ..field import Map
-from ..independence import keeps_rows_apart
+from ..independence import keeps_rows_apart, runs_as_written
 from ..sparse import Adjacency
 from ..topology import check_edges, count_rows
 
@@ -34,8 +34,8 @@ class GraphLocal(GraphBranch):
             return self.proj if self.self_loop_when_empty else torch.zeros_like
         check_edges(edge_index, nodes)
         edges = Adjacency(edge_index[0], edge_index[1], nodes, nodes, width=z.shape[1])
-        weights = edges.mean_weights(z.dtype)
-        return lambda y: edges.sum(self.proj(y), weights)
+        mean = edges.mean(z.dtype)
+        return lambda y: mean(self.proj(y))
 
     def forward(
         self, z: Tensor, edge_index: Tensor | None = None, *, prepared: Map | None = None
@@ -151,19 +151,24 @@ class GraphAttentionLocal(GraphBranch):
         def attend(y: Tensor) -> Tensor:
             h = self.node_proj(y)
             sending, receiving = (half.flatten() for half in (h @ attention).chunk(2, dim=1))
-            scores = sending.index_select(0, source) + receiving.index_select(0, target)
-            if edge_scores is None:
-                scores = self.leaky_relu(scores)
-            elif self.edge_term == "inside":
-                scores = self.leaky_relu(scores + edge_scores)
+            values = h.reshape(-1, self.head_dim)
+            if edge_scores is None and _is_plain_leaky_relu(self.leaky_relu):
+                mixed = edges.attend(values, sending, receiving, self.leaky_relu.negative_slope)
             else:
-                scores = self.leaky_relu(scores) + edge_scores
-            mixed = edges.sum(h.reshape(-1, self.head_dim), edges.softmax(scores))
+                scores = sending.index_select(0, source) + receiving.index_select(0, target)
+                mixed = edges.sum(values, edges.softmax(self._activated(scores, edge_scores)))
             mixed = mixed.view(nodes, heads, self.head_dim)
             out: Tensor = self.out_proj(mixed.flatten(1) if self.concat else mixed.mean(1))
             return out
 
         return attend
+
+    def _activated(self, node_scores: Tensor, edge_scores: Tensor | None) -> Tensor:
+        """Return each edge's score, from the part that its two ends give and its own."""
+        if edge_scores is not None and self.edge_term == "inside":
+            node_scores, edge_scores = node_scores + edge_scores, None
+        scores: Tensor = self.leaky_relu(node_scores)
+        return scores if edge_scores is None else scores + edge_scores
 
     def forward(
         self,
@@ -180,6 +185,13 @@ class GraphAttentionLocal(GraphBranch):
         if prepared is None:
             prepared = self.prepare(z, edge_index, edge_attr)
         return prepared(z)
+
+
+def _is_plain_leaky_relu(module: nn.Module) -> bool:
+    """Return whether `Adjacency.attend` can stand in for this module."""
+    return (
+        type(module) is nn.LeakyReLU and runs_as_written(module) and 0 <= module.negative_slope <= 1
+    )
 
 
 def _xavier_linear(in_dim: int, out_dim: int) -> nn.Linear:

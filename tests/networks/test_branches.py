@@ -47,14 +47,16 @@ def graph_mean(m, y):
 
 def graph_attention(m, y):
     h = m.node_proj(y).view(len(y), m.heads, -1)
-    g = m.edge_proj(ATTRIBUTES).view(len(ATTRIBUTES), m.heads, -1)
+    g = torch.zeros(len(ATTRIBUTES), *h.shape[1:], dtype=h.dtype)
+    if m.edge_proj is not None:
+        g = m.edge_proj(ATTRIBUTES).view_as(g)
 
     def rule(i):
         sources, bonds = EDGES[0, EDGES[1] == i], g[EDGES[1] == i]
         if m.add_self_loops:
             sources, bonds = torch.cat([sources, torch.tensor([i])]), torch.cat([bonds, 0 * g[:1]])
         nodes = (h[sources] * m.attn_src).sum(-1) + (h[i] * m.attn_dst).sum(-1)
-        edge = (bonds * m.attn_edge).sum(-1)
+        edge = 0 if m.attn_edge is None else (bonds * m.attn_edge).sum(-1)
         scores = (
             m.leaky_relu(nodes + edge) if m.edge_term == "inside" else m.leaky_relu(nodes) + edge
         )
@@ -119,6 +121,11 @@ WITH_BONDS, WITH_BATCH = {"edge_index": EDGES, "edge_attr": ATTRIBUTES}, {"batch
 BRANCHES = {
     "mean": (lambda: silva.GraphLocal(D, bias=True), {"edge_index": EDGES}, graph_mean),
     "gat": (lambda: silva.GraphAttentionLocal(D, 2, 2), WITH_BONDS, graph_attention),
+    "gat-no-edge-features": (
+        lambda: silva.GraphAttentionLocal(D, 2),
+        {"edge_index": EDGES},
+        graph_attention,
+    ),
     "gat-options": (
         lambda: silva.GraphAttentionLocal(D, 4, 2, False, 0.1, True, True, edge_term="after"),
         WITH_BONDS,
