@@ -24,10 +24,20 @@ def mark(
 ) -> State:
     """Return `z`, after telling an audit that a loop went from `z0` to it in search of z = f(z).
 
-    Outside an audit or a `watch` it does nothing else. `f` is undamped and maps a state (a tensor,
-    tuple or list) to another. `alpha` is the loop's damping: 1 unless it is given or can be seen.
-    `solver`, `tol`, `max_iter` and `iterations` describe the loop. The leading `batch_dims` axes
-    index samples; by default the audit finds the sample axis.
+    It stands for the loop that gave `z`, and for no other. Outside an audit or a `watch` it does
+    nothing else.
+
+    Args:
+        f: The undamped transition, from a state to a state. A state is a tensor, tuple or list.
+        z0: The state that the loop began with.
+        z: The state that the loop ended with.
+        alpha: The loop's damping, in `z = (1 - alpha) z + alpha f(z)`. It is 1 unless it is given
+            or can be seen.
+        solver: "picard", "anderson", "broyden" or an `Update` class. It decides how strictly
+            stability is judged.
+        tol, max_iter, iterations: The loop's settings and the steps that it took, for the report.
+        batch_dims: How many leading axes index samples. By default the audit finds the sample axis.
+        name: The point's name. Give each marked loop of a model its own.
     """
     for recorder in listening_recorders():
         outside_compiler(

@@ -19,6 +19,7 @@ from .ended import EndedSolve
 from .equilibrium import Equilibrium
 from .own_solver.configured import ConfiguredSolver
 from .recorder import Recorder, listening_recorders, packed
+from .rowwise import traced
 from .taps import Original, keep_compiler_out, outside_compiler
 
 
@@ -121,7 +122,7 @@ def _capture(recorder: Recorder, problem: Problem) -> SolverResult:
         )
 
     with recorder.noting_divergence(trace, lambda z: ended_on(z, len(trace))):
-        result = replace(problem, f=trace.recording(problem.f), config=config).run()
+        result = replace(problem, f=traced(problem.f, trace), config=config).run()
     attached = result.z if torch.is_grad_enabled() else None
     equilibrium = ended_on(result.z, result.iterations)
     recorder.add(replace(equilibrium, attached_state=attached, backward_info=result.info))

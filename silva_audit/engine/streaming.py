@@ -59,8 +59,9 @@ def _stops_by_row(point: BatchPoint) -> bool:
     if not isinstance(solver, ConfiguredSolver):
         return False
     # A user's update rule may choose one step size for the whole batch.
-    is_built_in = solver.problem.config.update_rule in UPDATES.values()
-    return is_built_in and solver.problem.samples.count == point.probe.samples.count
+    rule = solver.problem.config.update_rule
+    is_by_row = rule in UPDATES.values() and rule.keeps_samples_apart
+    return is_by_row and solver.problem.samples.count == point.probe.samples.count
 
 
 def _ignores_batch_mates(trial: Batch, plan: Plan) -> bool:

@@ -115,7 +115,7 @@ def test_each_trouble_warns_once_at_its_first_step(kind, tmp_path):
         "At step 4, point is unstable",
     ]
     monitor.save(tmp_path / "run.html")
-    assert "First failure: step 2, at point." in (tmp_path / "run.html").read_text()
+    assert "First failure: step 2." in (tmp_path / "run.html").read_text()
 
 
 def test_anderson_past_the_limit_of_plain_iteration_is_not_called_a_failure():
@@ -167,7 +167,7 @@ def test_training_under_autocast_is_the_same(kind):
                     loss = model(torch.randn(6, WIDTH)).float().square().mean()
                 loss.backward()
         ends.append([p.grad for p in model.parameters()])
-    assert all(map(torch.equal, *ends))
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", KINDS)

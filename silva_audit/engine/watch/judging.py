@@ -8,6 +8,7 @@ from typing import NamedTuple
 from silva_networks.solvers import ConvergenceWarning
 
 from ...errors import AuditError, describe
+from ...render.phrases import named
 from ...report.distribution import converged_share, spread
 from ...report.point import Solver
 from ...report.record import Number
@@ -87,7 +88,7 @@ class Judge:
         )
         self._monitor.add(solve)
         for what, evidence in notices.items():
-            message = f"At step {step}, {point} {what}: {evidence}."
+            message = f"At step {step}, {named('point', point)} {what}: {evidence}."
             self._once((point, what), message, ConvergenceWarning)
 
     def note_failure(self, error: Exception) -> None:
