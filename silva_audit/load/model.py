@@ -1,5 +1,6 @@
 """A model's file or folder as a module: saved whole, or as weights for a module that is built."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -113,6 +114,8 @@ class _Loader:
         if is_hub_name(path) and not (self.factory or self.imports):
             name, path = path.as_posix(), download(path.as_posix(), trust=self.trust)
             notes.append(f"from the Hugging Face hub, at commit {path.name}")
+        if len(path.parts) == 1 and not path.suffix[1:].isalpha() and not os.path.lexists(path):
+            raise FileFault("does not exist; check the path, or write a hub's model as OWNER/NAME")
         folder = path if path.is_dir() else None
         if folder is None:
             _kind_of_model(path)  # A wrong path is told before the user's code is imported.

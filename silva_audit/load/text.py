@@ -2,8 +2,11 @@
 
 Each line that is not blank is one sample, without the space round it. A line with more tokens than
 the model has positions is cut, and a batch is padded on the right, with an attention mask.
+The file is UTF-8 or UTF-16.
 """
 
+import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -78,8 +81,9 @@ def text_inputs(
         encoded = tokenizer(lines[start:stop], padding=True, return_tensors="pt", **cutting)
         if "input_ids" not in signature.names and signature.first:
             encoded[signature.first] = encoded.pop("input_ids")
-        is_taken = signature.names.__contains__ if signature.names else bool
-        kwargs = {name: value for name, value in encoded.items() if is_taken(name)}
+        # A wrapper that names no argument hands them all on.
+        taken = signature.names or encoded.keys()
+        kwargs = {name: value for name, value in encoded.items() if name in taken}
         if start_token is not None:
             kwargs["decoder_input_ids"] = torch.full((stop - start, 1), start_token)
         return Call((), kwargs)
@@ -93,16 +97,16 @@ def text_inputs(
 
 def _lines(path: Path, limits: Limits) -> list[str]:
     """Return a file's lines, stripped, without the blank ones."""
-    from clevercsv.encoding import get_encoding
-
     if path.suffix.lower() in _RECORD_SUFFIXES:
         raise FileFault("is JSON; save its texts in a .txt file, one sample a line")
     check_unpacked(BYTES_A_TEXT_BYTE * path.stat().st_size, limits)
-    encoding = get_encoding(path)
-    if encoding is None:
-        raise FileFault("is neither text nor any other kind of data read here")
-    with path.open(encoding=encoding) as file:
-        lines = [stripped for line in file if (stripped := line.strip())]
+    content = path.read_bytes()
+    try:
+        # This tells only the forms of Unicode apart. A guess at a code page would change words.
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        raise FileFault("is not UTF-8 text; save it as that") from None
+    lines = [stripped for line in re.split("[\r\n]", text) if (stripped := line.strip())]
     if not lines:
         raise FileFault("has only blank lines; write one sample a line")
     return lines

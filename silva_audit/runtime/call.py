@@ -102,10 +102,12 @@ def holds_graph(tensors: list[Tensor]) -> bool:
             return False
         if tensor.is_floating_point():
             return tensor.shape[0] == tensor.shape[1] and len(tensor) in tensors[0].shape
-        # Two rows of tokens come with a mask of their shape, which is no edge list.
+        # Two rows of tokens come with a mask of their shape. Neither that nor a decoder's tokens
+        # are an edge list.
         first = tensors[0]
         holds_tokens = first.ndim > 2 or not first.is_floating_point()
-        if holds_tokens and first.shape[:2] == tensor.shape:
+        has_mask = any(first.shape[:2] == other.shape for other in tensors[1:])
+        if holds_tokens and has_mask and len(first) == 2:
             return False
         return is_edge_list(tensor)
 

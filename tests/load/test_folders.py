@@ -226,7 +226,7 @@ def test_a_hub_name_is_read_from_the_caches_links(folder, model, model_in, refus
     "path", ["modle", "best.pt", "rnus/best.pt", "albert/fnial", "rnus/checkpoint-5", "a/b/c"]
 )
 def test_a_mistyped_path_is_not_taken_to_the_hub(path, folder, model_in, refusal):
-    assert refusal(model_in, Path(path)) == f"{path} does not exist; check the path"
+    assert refusal(model_in, Path(path)).startswith(f"{path} does not exist; check the path")
 
 
 @pytest.fixture
@@ -310,12 +310,23 @@ def test_padding_is_hidden_or_left_out(model, write, data_in):
     assert [call.kwargs["input"].tolist() for call in calls] == [[[2, 3]], [[3]]]
 
 
+def test_two_lines_for_an_encoder_decoder_are_two_samples(write, data_in):
+    sizes = {"d_model": 4, "d_kv": 2, "d_ff": 4, "num_heads": 2, "num_layers": 1}
+    config = transformers.T5Config(vocab_size=8, decoder_start_token_id=1, **sizes)
+    model = transformers.T5ForConditionalGeneration(config)
+    tokenizer().save_pretrained("m")
+    (call,) = data_in(write("a.txt", "the loop\nloop"), model, model_folder=Path("m")).inputs
+    assert call.rows == 2 and call.kwargs["decoder_input_ids"].tolist() == [[1], [1]]
+    assert model(**call.kwargs).logits.shape == (2, 1, 8)
+
+
 def test_text_that_cannot_be_read(folder, model, write, data_in, refusal):
     def cause(name, text, **how):
         return refusal(data_in, write(name, text), model, **{"model_folder": folder} | how)
 
     assert "only blank lines" in cause("a.txt", " \n")
     assert "is JSON" in cause("a.jsonl", '{"text": "the loop"}')
+    assert "not UTF-8" in cause("a.txt", "café".encode("cp1252"))
     assert "no labels" in cause("a.txt", "the loop", target="last")
     assert "without a tokenizer" in cause("a.txt", "the loop", model_folder=None)
     (folder / "tokenizer.json").unlink(), (folder / "tokenizer_config.json").write_text("{}")
