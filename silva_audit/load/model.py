@@ -1,7 +1,7 @@
 """A model's file or folder as a module: saved whole, or as weights for a module that is built."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -79,12 +79,15 @@ def load_model(
             raise FileFault(f"{fault}; a state dict is loaded with {_FACTORY}") from None
 
 
-def read_model_file(path: Path, own: OwnCode, limits: Limits, *, trust: bool) -> Any:
-    """Return what one model file holds. Unless trusted, it is still to be vetted."""
+def read_model_file(path: Path, own: Callable[[str], Any], limits: Limits, *, trust: bool) -> Any:
+    """Return what one model file holds. Unless trusted, it is still to be vetted.
+
+    `own` finds one of the user's classes or functions by its dotted path, or gives `None`.
+    """
     kind = _kind_of_model(path)
     if kind is Kind.SAFETENSORS:
         return read_safetensors(path, limits)
-    return read_checkpoint(path, kind, own.find, limits, trust=trust)
+    return read_checkpoint(path, kind, own, limits, trust=trust)
 
 
 def _kind_of_model(path: Path) -> Kind:
@@ -150,7 +153,7 @@ class _Loader:
         )
 
     def _read(self, path: Path) -> Any:
-        return read_model_file(path, self.own, self.limits, trust=self.trust)
+        return read_model_file(path, self.own.find, self.limits, trust=self.trust)
 
     def _vet(self, used: Any) -> None:
         if not self.trust:

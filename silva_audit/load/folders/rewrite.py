@@ -48,7 +48,7 @@ class StoredFolder:
             home = first.parent.relative_to(self._folder)
             weights = {(home / name).as_posix(): it for name, it in _distributed(saved).items()}
         elif saved is self.saved:
-            weights = {path.name: serialise(path, held) for path, held in self._held.items()}
+            weights = {path.name: serialise(path, self._part(path)) for path in self._held}
             if first.name.endswith(INDEX_SUFFIX):
                 weights[first.name] = first.read_bytes()
         else:
@@ -67,6 +67,11 @@ class StoredFolder:
             (Path(name).name, hashlib.sha256(it).hexdigest()) for name, it in described.items()
         ]
         return copied | weights, sha256_of_listing(digests)
+
+    def _part(self, path: Path) -> Any:
+        """Return what one file holds, without the entries that `saved` has lost since."""
+        held = self._held[path]
+        return held if held is self.saved else {k: held[k] for k in held if k in self.saved}
 
 
 def _distributed(saved: Any) -> dict[str, bytes]:
