@@ -51,7 +51,7 @@ SETTINGS = {
 }
 """Ten for each library. The peers have two of their own in place of the solver that they lack."""
 BACKWARD_SOLVERS = {
-    "ours": ("pooled", "picard", "gmres"),
+    "ours": ("picard", "anderson", "gmres"),
     "1.2.2": ("picard", "anderson", "gmres"),
     "TorchDEQ": ("picard", "anderson", "broyden"),
 }
