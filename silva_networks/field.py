@@ -25,13 +25,15 @@ class Term:
     """One named part of a transition.
 
     `path` is its attribute path within the layer, and `sources` are the modules or functions that
-    `call` applies, in order. An audit reads them to name the part and to bound it.
+    `call` applies, in order. An audit reads them to name the part and to bound it. `is_chain` says
+    that `call` does nothing besides: it binds no context, pools nothing and holds no mask.
     """
 
     role: Role
     path: str
     sources: tuple[Any, ...]
     call: Map
+    is_chain: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class Field:
 
     def holding(self, held: Term) -> "Field":
         """Return a field with the same values, whose Jacobian leaves out the branch `held`."""
-        constant = replace(held, call=lambda y: held.call(y).detach())
+        constant = replace(held, call=lambda y: held.call(y).detach(), is_chain=False)
         branches = [constant if branch is held else branch for branch in self.branches]
         return replace(self, branches=branches)
 

@@ -8,6 +8,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.linalg import vector_norm
 
 from ..field import Map
@@ -58,7 +59,8 @@ class Retirement:
         self._settled = self._excess <= 0
         count = int(self._settled.count_nonzero())
         least = max(tolerances.RETIRING_SHARE * len(fz), tolerances.LEAST_RETIRED / self._width)
-        return least <= count < len(fz)
+        # A forward-mode tangent, like a gradient, may still be growing when its state has settled.
+        return least <= count < len(fz) and unpack_dual(fz).tangent is None
 
     def solve_the_rest(
         self, z: Tensor, following: Tensor, update: Update, progress: Progress

@@ -8,6 +8,7 @@ from torch import nn
 
 import silva_networks as silva
 from silva_networks.independence import is_rowwise
+from silva_networks.point import Wiring
 from silva_networks.rowwise import Rowwise
 from silva_networks.solvers import observing
 
@@ -133,6 +134,14 @@ def test_a_layer_keeps_its_outputs_to_1e_5_and_at_a_looser_tolerance_exactly():
     assert gaps.max() < 1e-5 / (1 - 0.8)
     assert torch.equal(output(tol=1e-3), output(tol=1e-3, retire_settled=False))
     assert not torch.equal(output(tol=1e-3), output(tol=1e-3, retire_settled=True))
+
+
+def test_a_term_that_does_more_than_call_its_modules_is_left_as_it_is():
+    linear, x = slow_linear(), torch.randn(5, WIDTH)
+    wiring = Wiring("input", nn.Identity(), x)
+    wiring.add_pooled_branch("pooled", (linear,), lambda y: linear(y.mean(0)))
+    z = silva.fixed_point(wiring.field, torch.zeros_like(x), CONFIG).z
+    torch.testing.assert_close(z, x + linear(z.mean(0)), rtol=0, atol=1e-4)
 
 
 def test_direct_calls_give_the_values_and_gradients_of_the_modules():

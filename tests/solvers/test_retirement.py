@@ -97,6 +97,21 @@ def test_an_unrolled_gradient_keeps_the_rows_whose_state_settles_at_once():
     torch.testing.assert_close(found, torch.autograd.grad(f.exact().sum(), f.x)[0])
 
 
+@torch.no_grad()
+def test_a_forward_mode_derivative_keeps_them_too():
+    f = Linear(torch.float64)
+    f.x[ROWS // 2 :] = 0
+
+    def solved(x):
+        f.x = x
+        return f.solve(tol=1e-9).z
+
+    direction = torch.randn_like(f.x)
+    found = torch.func.jvp(solved, (f.x,), (direction,))[1]
+    f.x = direction
+    torch.testing.assert_close(found, f.exact())
+
+
 def test_an_f_that_mixes_its_rows_after_all_still_gets_its_fixed_point_and_gradient():
     f, config = Linear(torch.float64), replace(CONFIG, tol=1e-9, backward_mode="implicit")
     f.rate[::16], f.rate[: ROWS // 2] = 0.8, 0.0
