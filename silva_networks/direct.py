@@ -32,7 +32,7 @@ def with_direct_calls(field: Field) -> Field:
 
 def _direct_term(term: Term) -> Term:
     """Return the term with its modules called directly, if all are plain, or else as it is."""
-    if not term.is_chain:
+    if term.call is not term.bare_call:
         return term
     calls = [call for source in term.sources for call in _direct_calls(source)]
     known = [call for call in calls if call is not None]

@@ -25,15 +25,16 @@ class Term:
     """One named part of a transition.
 
     `path` is its attribute path within the layer, and `sources` are the modules or functions that
-    `call` applies, in order. An audit reads them to name the part and to bound it. `is_chain` says
-    that `call` does nothing besides: it binds no context, pools nothing and holds no mask.
+    `call` applies, in order. An audit reads them to name the part and to bound it. `bare_call` is
+    `call` itself if that does nothing besides: it binds no context, pools nothing and holds no
+    mask. So a term whose `call` has been replaced no longer counts as bare.
     """
 
     role: Role
     path: str
     sources: tuple[Any, ...]
     call: Map
-    is_chain: bool = False
+    bare_call: Map | None = None
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Field:
 
     def holding(self, held: Term) -> "Field":
         """Return a field with the same values, whose Jacobian leaves out the branch `held`."""
-        constant = replace(held, call=lambda y: held.call(y).detach(), is_chain=False)
+        constant = replace(held, call=lambda y: held.call(y).detach())
         branches = [constant if branch is held else branch for branch in self.branches]
         return replace(self, branches=branches)
 

@@ -89,8 +89,8 @@ class Wiring:
         call = chained([bound.get(id(source), source) for source in chain])
         if dropouts:
             call = hold_masks(call, dropouts)
-        is_chain = not dropouts and all(bound.get(id(source), source) is source for source in chain)
-        return Term(role, path, tuple(chain), call, is_chain)
+        is_bare = not dropouts and all(bound.get(id(source), source) is source for source in chain)
+        return Term(role, path, tuple(chain), call, call if is_bare else None)
 
     def _note_interactions(self, parts: list[nn.Module], used: set[str]) -> None:
         """Record whether a module of these `parts`, given `used` context, joins rows or graphs."""

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import silva_networks as silva
+from silva_audit import audit
 from silva_networks.independence import is_rowwise
 from silva_networks.point import Wiring
 from silva_networks.rowwise import Rowwise
@@ -144,6 +145,13 @@ def test_a_term_that_does_more_than_call_its_modules_is_left_as_it_is():
     torch.testing.assert_close(z, x + linear(z.mean(0)), rtol=0, atol=1e-4)
 
 
+def test_a_call_that_was_replaced_is_the_one_that_is_solved():
+    linear, x = slow_linear(), torch.randn(5, WIDTH)
+    field = posed(point(linear), x)
+    silenced = replace(field, branches=[replace(field.branches[0], call=torch.zeros_like)])
+    torch.testing.assert_close(silva.fixed_point(silenced, torch.zeros_like(x)).z, x.tanh())
+
+
 def test_direct_calls_give_the_values_and_gradients_of_the_modules():
     network = nn.Sequential(nn.Linear(WIDTH, 7), nn.GELU(), nn.Linear(7, WIDTH, bias=False))
     config = silva.SolverConfig(max_iter=4)
@@ -162,3 +170,13 @@ def test_direct_calls_give_the_values_and_gradients_of_the_modules():
     with nn.modules.module.register_module_forward_hook(lambda module, *_: calls.append(module)):
         layer(x)
     assert calls.count(network[0]) == 5
+
+
+@pytest.mark.parametrize("max_iter", [200, 12])
+def test_an_audit_judges_the_state_that_the_layer_returns(max_iter):
+    layer, x = point(slow_linear(), config=replace(CONFIG, max_iter=max_iter)), uneven_rows()
+    with torch.no_grad():
+        result = layer(x, return_result=True)
+    report = audit(layer, x, select=["not-converged", "unstable"])
+    assert report.points[0].residual == pytest.approx(result.relative_residuals.tolist(), rel=1e-4)
+    assert report.verdict == ("pass" if result.converged else "fail")
