@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .engine.repair.api import repair
     from .engine.repair.penalise import penalise
     from .engine.repair.result import Repair
-    from .engine.watch import watch
+    from .engine.watch import Monitor, watch
     from .errors import AuditError, VerdictError
     from .measure.measurement import Measurement, Records, Unmeasurable
     from .measure.probe import Probe
@@ -40,6 +40,7 @@ __all__ = [
     "Measurement",
     "Merge",
     "Metric",
+    "Monitor",
     "Number",
     "Point",
     "Probe",
@@ -73,6 +74,7 @@ _HOMES = {
     "Measurement": ".measure.measurement",
     "Merge": ".report.record",
     "Metric": ".answers",
+    "Monitor": ".engine.watch",
     "Number": ".report.record",
     "Point": ".report.point",
     "Probe": ".measure.probe",
@@ -103,6 +105,7 @@ _RUN_A_MODEL = (
     "penalise",
     "repair",
     "Metric",
+    "Monitor",
     "Repair",
     "watch",
 )

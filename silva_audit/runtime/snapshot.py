@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 # A longer container holds data, not layers, and would be slow to search at every solve.
 _LONGEST_SEARCHED = 64
+_CONTAINERS = (dict, list, set)
 
 
 class Attributes:
@@ -20,22 +21,25 @@ class Attributes:
 
     def __init__(self, root: nn.Module) -> None:
         self._modules = [(module, dict(vars(module))) for module in root.modules()]
-        self._containers = [
-            (value, copy.copy(value) if value else None)
+        containers = [
+            value
             for _, attributes in self._modules
             for value in attributes.values()
-            if isinstance(value, dict | list | set)
+            if isinstance(value, _CONTAINERS)
         ]
+        # Every module has a dozen tables of hooks, which are nearly always empty and stay so.
+        self._empty = [each for each in containers if not each]
+        self._filled = [(each, copy.copy(each)) for each in containers if each]
 
     def restore(self) -> None:
         """Bind every attribute as it was, and give each container its contents back."""
         for module, attributes in self._modules:
             vars(module).clear()
             vars(module).update(attributes)
-        for container, contents in self._containers:
+        for container in filter(None, self._empty):
             container.clear()
-            if not contents:
-                continue
+        for container, contents in self._filled:
+            container.clear()
             if isinstance(container, list):
                 container.extend(contents)
             else:
