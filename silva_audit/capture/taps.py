@@ -4,12 +4,13 @@ The stand-in is set on the class. So a module that is pickled, copied or replica
 nothing of ours with it.
 """
 
-import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial, update_wrapper
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ def keep_compiler_out() -> None:
         dynamo.eval_frame.skip_code(_stand_in(len, []).__code__)  # They all share one code.
 
 
-_taps: dict[tuple[type, str], tuple[list[Tap], Any]] = {}
+_tapped: dict[tuple[type, str], tuple[list[Tap], Any]] = {}
 """The taps on each class's method, with what the class itself had under that name."""
 _changing = threading.Lock()
 
@@ -73,10 +74,10 @@ def tapping(owner: type, name: str, tap: Tap) -> Iterator[None]:
     """Send each call of a class's method through a tap in the block. Blocks may overlap."""
     keep_compiler_out()
     with _changing:
-        if (owner, name) not in _taps:
-            _taps[owner, name] = [], vars(owner).get(name)
-            setattr(owner, name, _stand_in(getattr(owner, name), _taps[owner, name][0]))
-        taps, own = _taps[owner, name]
+        if (owner, name) not in _tapped:
+            _tapped[owner, name] = [], vars(owner).get(name)
+            setattr(owner, name, _stand_in(getattr(owner, name), _tapped[owner, name][0]))
+        taps, own = _tapped[owner, name]
         taps.append(tap)
     try:
         yield
@@ -84,7 +85,7 @@ def tapping(owner: type, name: str, tap: Tap) -> Iterator[None]:
         with _changing:
             taps.remove(tap)
             if not taps:
-                del _taps[owner, name]
+                del _tapped[owner, name]
                 if own is None:
                     delattr(owner, name)
                 else:
@@ -96,15 +97,24 @@ def defining_class(kind: type, name: str) -> type:
     return next(each for each in kind.__mro__ if name in vars(each))
 
 
-def _stand_in(method: Callable[..., Any], taps: list[Tap]) -> Callable[..., Any]:
-    @functools.wraps(method)
+def _stand_in(_method: Callable[..., Any], _taps: list[Tap]) -> Callable[..., Any]:
+    """Return a function that sends a method's calls through the taps.
+
+    TorchScript reads the method's source, but looks its names up in the stand-in's scope. So that
+    has the method's globals, and keeps all that it uses itself under names that shadow none.
+    """
+    _is_compiling, _partial, _reversed = torch.compiler.is_dynamo_compiling, partial, reversed
+    _outside_compiler = outside_compiler
+
     def stand_in(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call = method
+        call = _method
         # A break in the graph would change what the compiler fuses, and so the rounding.
-        if not torch.compiler.is_dynamo_compiling():
-            for tap in reversed(taps):  # The first is the outermost.
+        if not _is_compiling():
+            for tap in _reversed(_taps):  # The first is the outermost.
                 if not tap.is_paused:
-                    call = functools.partial(outside_compiler, tap.listener, call)
+                    call = _partial(_outside_compiler, tap.listener, call)
         return call(module, *args, **kwargs)
 
-    return stand_in
+    scope = getattr(_method, "__globals__", {})
+    function = FunctionType(stand_in.__code__, scope, closure=stand_in.__closure__)
+    return update_wrapper(function, _method)

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torchdeq
 from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils import checkpoint
 
 from silva_audit import Adapter, audit, mark, penalise, watch
@@ -50,8 +51,6 @@ def test_under_activation_checkpointing(kind, style):
 
         train(model, 3, forward)
 
-    if (kind, style) == ("silva", "selective"):
-        pytest.skip("an implicit gradient goes backward twice, which torch refuses there")
     monitor = watched_and_same(lambda: Net(kind, scaled(0.5), steps=12), run, every=2)
     assert monitor.failure is None
     assert list(monitor.frame.step) == ([0, 2] if kind == "unmarked" else [0, 1, 2])
@@ -310,10 +309,47 @@ def test_two_watches_at_once(kind):
     assert radii(one) + radii(other) == pytest.approx([0.5, 0.25], abs=0.01)
 
 
-def test_under_a_transform_and_a_tracer():
-    model, x = Net("unmarked", scaled(0.5), steps=4).eval(), torch.randn(6, WIDTH)
+class Scriptable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = scaled(0.5)
+
+    def forward(self, x):
+        z = x
+        for _ in range(4):
+            z = nn.functional.relu(self.body(z) + x)
+        return z
+
+
+def test_under_transforms_tracers_and_torchscript():
+    model, x = Scriptable(), torch.randn(6, WIDTH)
     expected = model(x)
     with watch(model) as monitor:
         assert torch.allclose(torch.vmap(model)(x), expected, atol=1e-6)
-        assert torch.equal(torch.jit.trace(model, x, check_trace=False)(x), expected)
+        traced = torch.jit.trace(model, x, check_trace=False)
+        for twin in (traced, torch.jit.script(model), torch.fx.symbolic_trace(model)):
+            assert torch.equal(twin(x), expected)
     assert monitor.failure is None and monitor.frame.empty
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="torch has no processes here")
+def test_no_extra_call_talks_to_other_processes():
+    """They would wait for ever. The group here is torch's stand-in, which opens no connection."""
+
+    class Averaging(nn.Module):
+        sums = 0
+
+        def forward(self, z):
+            torch.distributed.all_reduce(z.detach().sum())
+            Averaging.sums += 1
+            return z / 2
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        model = Net("marked", Averaging(), steps=5)
+        with own_warnings() as messages, watch(model):
+            train(model, 2)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert Averaging.sums == 10
+    assert len(messages) == 1 and "talks to other processes" in messages[0]

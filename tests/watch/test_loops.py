@@ -18,8 +18,9 @@ def call_to_the_end(model, inputs):
         model(*inputs)
 
 
-@pytest.mark.parametrize("name", STYLES)
+@pytest.mark.parametrize("name", list(STYLES)[::4])
 def test_a_style_is_seen_as_an_audit_sees_it(name):
+    """The search is the audit's own, whose tests try every style."""
     style = STYLES[name]()
     inputs = style.inputs if isinstance(style.inputs, tuple) else (style.inputs,)
     with own_warnings() as messages, watch(style.model.eval(), every=1) as monitor:
@@ -42,6 +43,15 @@ def test_an_unmarked_loop_has_the_audits_name_and_figures():
     assert (solve.point, solve.training, solve.iterations) == (point.name, True, 10)
     assert solve.residual == pytest.approx(max(point.residual), rel=1e-4)
     assert solve.damped_radius == pytest.approx(max(point.damped_radius), abs=0.01)
+
+
+def test_a_loop_with_dropout_gets_its_radius_in_eval_mode():
+    model = Net("unmarked", nn.Sequential(scaled(0.5), nn.Dropout(0.3)), steps=12)
+    with watch(model) as monitor:
+        model(0.01 * torch.randn(6, WIDTH))
+    trained, evaluated = monitor.solves
+    assert trained.training and "two calls of f" in trained.message
+    assert not evaluated.training and evaluated.damped_radius == pytest.approx(0.5, abs=0.01)
 
 
 def test_a_loop_of_random_length_is_measured_as_the_real_call_runs_it():

@@ -49,7 +49,7 @@ def test_training_is_the_same_bit_for_bit(kind, body):
     if kind != "unmarked":
         assert list(monitor.frame.step) == [0, 1, 2, 3, 4]
     elif "generator" not in body:  # Its step changes, so an audit finds no point there either.
-        assert list(monitor.frame.step) == [0, 3]
+        assert list(monitor.frame[monitor.frame.training].step) == [0, 3]
 
 
 @pytest.mark.filterwarnings("error")
@@ -130,6 +130,14 @@ def test_a_radius_that_cannot_be_measured_says_why():
     with pytest.warns(ConvergenceWarning) as caught, watch(model):
         model(torch.randn(6, WIDTH))
     assert any("no measurable radius: two calls of f" in str(w.message) for w in caught)
+
+
+def test_a_radius_on_the_limit_is_neither_stable_nor_unstable():
+    model = Net("silva", scaled(-1.0))
+    with pytest.warns(ConvergenceWarning, match="straddles"), watch(model) as monitor:
+        model(torch.zeros(6, WIDTH))
+    assert list(monitor.frame.verdict) == ["inconclusive"]
+    assert "silva/point/damped_radius" not in monitor.metrics()
 
 
 def test_a_state_that_is_not_finite_is_recorded(tmp_path):

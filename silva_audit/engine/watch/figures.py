@@ -18,14 +18,13 @@ from ...measure.radii import DAMPED_RADIUS, ROUGH_DAMPED_RADIUS
 from ...measure.residual import FINITE, RESIDUAL
 from ...measure.tolerances import ROUGH_RADIUS_RTOL
 from ...report.point import Point
-from ...report.record import Number
 from ...runtime.isolation import isolated
 from ..assembly import assemble_point, with_description
 from ..batch import BatchPoint, split_state
 from ..plan import Plan
 from ..scheduler import Task, take_measurements
 from .caution import Caution
-from .judging import Figures
+from .judging import Figures, Radii
 
 _WHOLE_STATE = -1
 
@@ -42,9 +41,8 @@ def measured(point: BatchPoint, name: str, training: bool) -> Figures:
         raise AuditError(f"{name} has no residual: {done.unmeasured['residual']}")
     floor = rounding_floor(point.probe.z.dtype)
     residuals = done.residual or [None]
-    return Figures(
-        name, training, done.solver, residuals, floor, done.damped_radius, _why_no_radius(done)
-    )
+    radii = _radii(done, point.probe.targets.radius)
+    return Figures(name, training, done.solver, residuals, floor, radii)
 
 
 def _taken(point: BatchPoint, name: str, radius: Measurement) -> Point:
@@ -54,10 +52,14 @@ def _taken(point: BatchPoint, name: str, radius: Measurement) -> Point:
     return assemble_point(name, with_description(point).merged(readings), point.probe.samples.count)
 
 
-def _why_no_radius(point: Point) -> str:
+def _radii(point: Point, limit: float) -> Radii:
+    pairs = zip(point.damped_radius, point.damped_radius_error, strict=False)
+    bars = [(radius - error, radius + error) for radius, error in pairs if radius and error]
+    if bars and max(low for low, _ in bars) < limit <= max(high for _, high in bars):
+        return Radii((), "its error bar straddles the limit", is_undecided=True)
     if any(radius is not None for radius in point.damped_radius) or not all(point.finite):
-        return ""
-    return point.unmeasured.get("damped_radius", "the Jacobian is not finite")
+        return Radii(point.damped_radius)
+    return Radii((), point.unmeasured.get("damped_radius", "the Jacobian is not finite"))
 
 
 class Meter:
@@ -71,8 +73,8 @@ class Meter:
         self._samples: dict[tuple[str, bool], tuple[object, Samples]] = {}
         """Its samples in that layout, with the shapes that they are for."""
 
-    def radii(self, solve: EndedSolve, training: bool) -> tuple[list[Number], str]:
-        """Return each sample's damped radius, and the reason if there is none."""
+    def radii(self, solve: EndedSolve, training: bool) -> Radii:
+        """Return each sample's damped radius, and learn how the state splits into samples."""
         self._caution.inspect(solve.f)
         recorder, seed = self._recorder, self._plan.settings.seed
         if _autocast_dtypes():  # f is measured in full precision.
@@ -86,7 +88,7 @@ class Meter:
         position = _WHOLE_STATE if chosen is layouts[-1] else layouts.index(chosen)
         self._layouts[solve.name, training] = position
         self._samples.pop((solve.name, training), None)
-        return list(figures.radii), figures.why_no_radius
+        return figures.radii
 
     def residuals(self, solve: EndedSolve, training: bool) -> Figures:
         """Return |f(z) - z| / |f(z)| of each sample, at the state that the model goes on with.

@@ -19,16 +19,24 @@ from .clock import Clock
 from .monitor import Monitor, WatchedSolve
 
 
+class Radii(NamedTuple):
+    """Each sample's damped radius, or why there are none though they were due."""
+
+    values: Sequence[Number] = ()
+    why_none: str = ""
+    is_undecided: bool = False
+    """Whether they are left out as the worst may lie on either side of the limit."""
+
+
 class Figures(NamedTuple):
-    """What is known of one solve. The lists have a value for each sample."""
+    """What is known of one solve."""
 
     point: str
     training: bool
     solver: Solver
     residuals: Sequence[Number]
     residual_floor: float
-    radii: Sequence[Number] = ()
-    why_no_radius: str = ""
+    radii: Radii = Radii()
 
 
 class Judge:
@@ -45,16 +53,19 @@ class Judge:
     def add(self, figures: Figures) -> None:
         """Record a solve's row, and prepare the warnings that it calls for."""
         point, solver, residuals = figures.point, figures.solver, figures.residuals
+        radii = figures.radii
         settings, step = self._settings.at(point), self._clock.step
         converged_below = settings.residual_limit(figures.residual_floor)
         max_residual, max_radius = converged_below, settings.max_radius
         residual_median, residual_p95, residual = map(_or_nan, spread(residuals))
-        radius_median, radius_p95, radius = map(_or_nan, spread(figures.radii))
+        radius_median, radius_p95, radius = map(_or_nan, spread(radii.values))
         if not all(value is not None and math.isfinite(value) for value in residuals):
             residual = math.nan
         verdict, notices = "pass", {}
         if settings.expect == "fixed-depth":  # It is only asked to stay finite.
             max_residual = max_radius = math.inf
+        elif radii.is_undecided:
+            verdict = "inconclusive"
         elif not math.isnan(radius):
             figure = f"its damped spectral radius is {number(radius, max_radius)}"
             if radius >= max_radius and solver.accelerated:
@@ -66,8 +77,8 @@ class Judge:
         if not residual <= max_residual:
             figure = number(residual, max_residual) if math.isfinite(residual) else "not finite"
             verdict, notices["is not converging"] = "fail", f"its residual is {figure}"
-        if figures.why_no_radius:
-            notices["has no measurable radius"] = figures.why_no_radius
+        if radii.why_none:
+            notices["has no measurable radius"] = radii.why_none
         solve = WatchedSolve(
             step=step,
             point=point,
@@ -84,7 +95,7 @@ class Judge:
             damped_radius_median=radius_median,
             damped_radius_p95=radius_p95,
             accelerated=solver.accelerated,
-            message=figures.why_no_radius and f"no measurable radius: {figures.why_no_radius}",
+            message=radii.why_none and f"no measurable radius: {radii.why_none}",
         )
         self._monitor.add(solve)
         for what, evidence in notices.items():

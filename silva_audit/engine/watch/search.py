@@ -65,7 +65,9 @@ class Search:
                 twins = {e: trained.counterpart(e, evaluated) for e in wanted if not trained.error}
                 names = {twin: each.name for each, twin in twins.items() if twin is not None}
                 found.figures += self._measure(runner, trained, names, True)
-                wanted = [each for each in wanted if twins.get(each) is None]
+                # Under Dropout, say, only eval mode has a radius.
+                with_radius = {each.point for each in found.figures if not each.radii.why_none}
+                wanted = [each for each in wanted if each.name not in with_radius]
             found.figures += self._measure(runner, evaluated, {e: e.name for e in wanted}, False)
         for each in evaluated.equilibria:
             if not _is_wanted(each, unheard):

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
+from torch.fx import Proxy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ...capture.ended import EndedSolve
@@ -15,7 +16,6 @@ from ...capture.equilibrium import Equilibrium
 from ...capture.recorder import Recorder, listening_recorders
 from ...capture.taps import Original, Tap
 from ...report.point import Solver
-from ...report.record import Number
 from ...runtime.call import Call
 from ...runtime.subject import Subject
 from ..plan import Plan
@@ -23,7 +23,7 @@ from .caution import Caution, is_real_forward_pass
 from .clock import Clock
 from .entries import Entries, unwrapped
 from .figures import Meter
-from .judging import Judge
+from .judging import Judge, Radii
 from .monitor import Monitor
 from .search import Found, Search
 
@@ -129,16 +129,15 @@ class Watcher(Recorder):
         if solve.solver_is_assumed and (seen := self._solvers.get(solve.name)):
             observed = {"name": seen.name, "accelerated": seen.accelerated, "alpha": seen.alpha}
             solve = solve._replace(solver=solve.solver.model_copy(update=observed))
-        radii: list[Number] = []
-        why_none = ""
+        radii = Radii()
         # Inference mode has no Jacobian, so a measurement that is due then waits.
         if not torch.is_inference_mode_enabled() and self._clock.claim(solve.name):
             try:
-                radii, why_none = self._meter.radii(solve, training)
+                radii = self._meter.radii(solve, training)
             except Exception as error:  # The residual may still be had.
                 self._judge.note_failure(error)
         figures = self._meter.residuals(solve, training)
-        self._judge.add(figures._replace(radii=radii, why_no_radius=why_none))
+        self._judge.add(figures._replace(radii=radii))
 
     def _tick(self, event: object, only_after_update: bool = False) -> None:
         if self.model.training and self._clock.start_over():
@@ -175,7 +174,9 @@ class Watcher(Recorder):
         self._tick(id(module), only_after_update=id(module) not in self._holding_loops)
         if not self._entries.may_loop(module) or not self._clock.claim(id(module)):
             return None
-        if any(map(nn.parameter.is_lazy, module.parameters())):  # This call gives them weights.
+        is_symbolic = any(isinstance(each, Proxy) for each in (*call.args, *call.kwargs.values()))
+        # Lazy layers get their weights from this call.
+        if is_symbolic or any(map(nn.parameter.is_lazy, module.parameters())):
             self._clock.make_due(id(module))
             return None
         entry, training = module if is_whole_call else module.forward, self.model.training
