@@ -3,6 +3,7 @@ import csv
 import importlib
 import multiprocessing.forkserver
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -40,7 +41,7 @@ from tests.cli.running import (
     timeless,
     wait_until,
 )
-from tests.load.trainers import albert, train_with_transformers
+from tests.load.trainers import albert, save_distributed, train_with_transformers
 
 # A checkpoint's first bias says what loading it does: 7 crashes, and 8 waits for the file `go`.
 SCRIPTED = f"""{FACTORY}
@@ -285,6 +286,16 @@ def test_a_trainers_run_is_its_checkpoint_folders_and_then_its_final_model(audit
     assert [verdict for _, verdict in verdicts()] == ["pass", "error", "pass"]
     assert audited == ["checkpoint-10"]
     assert gathered("run/checkpoint-*") == ["run/checkpoint-2", "run/checkpoint-10"]
+
+
+def test_deleting_an_old_checkpoint_folder_costs_no_audit(forked):
+    Path("net.py").write_text(FACTORY)
+    for step in (1, 2):
+        save_distributed(layer().state_dict(), Path(f"run/checkpoint-{step}"))
+    line = ("sweep", "run", "--model", "net.py:build", "--quick", "--format", "json", "--jobs", 1)
+    assert run(*line).code == 0
+    shutil.rmtree("run/checkpoint-1")
+    assert "1 already up to date" in run(*line).out
 
 
 def gathered(*paths):

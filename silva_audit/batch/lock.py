@@ -1,11 +1,10 @@
 """Taking turns in an output folder, which the jobs of an array may share."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock
+from filelock import FileLock
 
 from ..errors import AuditError
 
@@ -21,7 +20,7 @@ def locked(folder: Path) -> Iterator[None]:
     """
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = _lock_of(folder.resolve())
+        lock = FileLock(folder.resolve() / LOCK_FILE, is_singleton=True)
         lock.acquire()
     except FileExistsError:
         raise AuditError(f"{folder} is a file, not a folder; pass another --out") from None
@@ -38,9 +37,3 @@ def locked(folder: Path) -> Iterator[None]:
             with contextlib.suppress(OSError):
                 Path(lock.lock_file).unlink()
         lock.release()
-
-
-@functools.cache
-def _lock_of(folder: Path) -> BaseFileLock:
-    """Return the folder's one lock object, which counts each thread's nested blocks."""
-    return FileLock(folder / LOCK_FILE)

@@ -6,6 +6,7 @@ import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
+from ...runtime.locations import files_of_model
 from ..job import Job
 from ..places import relative_path
 from .fingerprints import fingerprint
@@ -35,6 +36,10 @@ class UserFiles:
             sys.addaudithook(self._note_opening)
         self._folder = job.folder
         self._job_files |= {path.resolve() for path in job.files}
+        if job.model.is_dir():
+            # Otherwise a trainer that deletes an old checkpoint would outdate the later ones.
+            saved = (path for path in files_of_model(job.model) if path.suffix != ".py")
+            self._job_files |= {path.resolve() for path in saved}
 
     def fingerprints(self) -> dict[str, str | None]:
         """Return each file's fingerprint as first seen, by its path from the job's folder."""
