@@ -347,7 +347,7 @@ def test_a_saved_batch_encoding(tensors, trust, model, save, data_in, refusal):
 def test_the_command_audits_a_folder_on_lines_of_text(folder):
     Path("lines.txt").write_text("the loop settles\nthe loop cycles slowly\nloop\n")
     line = "albert --data lines.txt --arg num_hidden_layers=9"
-    assert run(*line.split(), "--select", "non-finite", "--format", "json").code == 0
+    assert run(*line.split(), "--quick", "--select=non-finite", "--format=json").code == 0
     saved = report("reports/albert.json")
     (point,) = saved["points"]
     assert (len(point["residual"]), point["solver"]["iterations"]) == (3, 9)
