@@ -1,33 +1,36 @@
 """Does the error bar cover the true radius, and does any unstable map pass?
 
-python -m benchmarks.coverage
+python -m benchmarks.coverage [small] [large]
 """
 
+from collections.abc import Callable
+
 import torch
+from torch import Tensor
 
 from tests.zoo.coverage import FAMILIES, Tally, maps, measure
+from tests.zoo.large_maps import large_maps, measure_coarsely
 
 from .timing import heading, row
+from .words import picked
 
 COUNTS = {8: 200, 32: 200, 100: 120, 200: 100, 512: 16, 1100: 2}
 """Maps of each family, by width."""
+LARGE_RADII: dict[str, Callable[[], Tensor]] = {
+    "from 0.1 to 1.5": lambda: 0.1 + 1.4 * torch.rand(12),
+    "within 1e-2 of the limit": lambda: 0.99 + 0.02 * torch.rand(4),
+}
+"""The radii of each family's large maps."""
 
 
-def main() -> None:
-    torch.manual_seed(0)
-    columns = (
-        "Covered",
-        "Within 1e-3 by its bar",
-        "Worst error of those",
-        "Unstable passed",
-        "Stable failed",
-    )
-    heading("Error bars, three estimates a map", "Family", "Maps", *columns)
+def table(title: str, precision: str, measure_family: Callable[[str, list[Tally]], None]) -> None:
+    columns = ("Covered", precision, "Worst error of those", "Unstable passed", "Stable failed")
+    heading(f"{title}, three estimates a map", "Family", "Maps", *columns)
     total = Tally()
     for family in (*FAMILIES, None):
         tally = Tally() if family else total
-        for width, count in COUNTS.items() if family else ():
-            measure(*maps(family, width, count), [tally, total])
+        if family:
+            measure_family(family, [tally, total])
         shares = (f"{n / tally.maps:.2%}" for n in (tally.covered, tally.converged))
         row(
             family or "All",
@@ -37,6 +40,34 @@ def main() -> None:
             tally.unstable_passed,
             tally.stable_failed,
         )
+
+
+def small() -> None:
+    def measure_family(family: str, tallies: list[Tally]) -> None:
+        for width, count in COUNTS.items():
+            measure(*maps(family, width, count), tallies)
+
+    table("Error bars", "Within 1e-3 by its bar", measure_family)
+
+
+def large() -> None:
+    for name, radii in LARGE_RADII.items():
+
+        def measure_family(
+            family: str, tallies: list[Tally], radii: Callable[[], Tensor] = radii
+        ) -> None:
+            seed = int(torch.randint(2**31, ()))
+            measure_coarsely(*large_maps(family, radii()), tallies, seed)
+
+        title = f"Coarse bars for 10,240 elements and radii {name}"
+        table(title, "Within a tenth of the margin, or 1e-3", measure_family)
+
+
+def main() -> None:
+    tables = {"small": small, "large": large}
+    for name in picked(list(tables)):
+        torch.manual_seed(0)
+        tables[name]()
 
 
 if __name__ == "__main__":

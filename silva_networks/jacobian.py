@@ -80,10 +80,11 @@ class Jacobian:
         self._jvp: Map | None = None
         self.products = 0
         # A graph that is built once is several times quicker than forward mode, if both work.
+        # Whoever asks for autograd is spared forward mode, which may import torch's compiler.
         self._jvp_routes: list[Callable[[], Map]] = [self._double_backward]
         if route == "func":
             self._jvp_routes.insert(0, lambda: self._forward_mode)
-        else:
+        elif route == "auto":
             self._jvp_routes.append(lambda: self._forward_mode)
         with _outside_inference():
             self.z = z.detach().clone()
@@ -170,9 +171,7 @@ class Jacobian:
                 right = jvp(v) * u
             except Exception:  # An operation has no such derivative.
                 continue
-            known = left.isfinite() & right.isfinite()
-            terms = torch.stack((left[known], right[known])).double()
-            if (terms[0] - terms[1]).sum().abs() <= allowed * terms.norm():
+            if _have_one_sum(left, right, allowed):
                 return jvp
         return self._central_difference
 
@@ -230,6 +229,15 @@ def pullback(output: Tensor, leaf: Tensor) -> Map:
     return lambda u: torch.autograd.grad(
         output, leaf, u, retain_graph=True, materialize_grads=True
     )[0]
+
+
+def _have_one_sum(left: Tensor, right: Tensor, allowed: float) -> bool:
+    """Return whether two tensors' sums agree to a share of their norm, where both are finite."""
+    work = torch.promote_types(left.dtype, torch.float32)
+    terms = torch.stack((left.flatten(), right.flatten())).to(work)
+    terms.masked_fill_(~terms.isfinite().all(0), 0)
+    terms /= terms.abs().max().clamp(min=torch.finfo(work).tiny)  # Its squares must not overflow.
+    return bool((terms[0] - terms[1]).sum().abs() <= allowed * terms.norm())
 
 
 def _no_vjp(u: Tensor) -> Tensor:

@@ -6,10 +6,9 @@ Words narrow the run down: to some tables, efforts or cases.
 """
 
 import os
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
@@ -19,6 +18,7 @@ from silva_audit import Report, audit
 
 from ..processes import COMMAND, cost
 from ..timing import heading, row
+from ..words import picked
 from .models import CASES, Built, Case, chain, convolutional, dense_loop
 
 TARGETS = {"default": 20, "quick": 8}
@@ -36,11 +36,6 @@ SCALING: dict[str, Callable[[int], Built]] = {
     "200 samples of 32": lambda times: chain(1, 200 * times, 32),
     "25 steps of a hand-written loop": lambda times: dense_loop(32, 64, 25 * times),
 }
-
-
-def picked(words: Sequence[str]) -> list[str]:
-    """Those of the words that are on the command line, or all of them if none is."""
-    return [word for word in words if word in sys.argv[1:]] or list(words)
 
 
 def picked_cases() -> list[Case]:

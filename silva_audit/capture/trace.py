@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from silva_networks.field import Map
-from silva_networks.samples import Leading
+from silva_networks.samples import Leading, row_norms
 
 from .layouts import Layout
 from .observed import unobserved
@@ -32,22 +32,23 @@ class Trace:
         """Record a call. `z` must be a copy that f did not get to overwrite."""
         self.last_call = z, fz = z.detach(), fz.detach().clone()
         residual = fz - z
-        for k, layout in enumerate(self.layouts):
-            is_unlikely = 0 < k < len(self.layouts) - 1
-            if is_unlikely and self._calls * layout.samples.count > MOST_UNLIKELY_RESIDUALS:
+        # The last layout is the whole state, whose norms follow from those of any other.
+        for k, layout in enumerate(self.layouts[:-1] or self.layouts):
+            if k > 0 and self._calls * layout.samples.count > MOST_UNLIKELY_RESIDUALS:
                 self._tables.pop(k, None)
                 continue
-            row = torch.stack((layout.samples.norms(residual), layout.samples.norms(fz)))
-            with torch.inference_mode(False):
-                if self._calls == 0:
-                    self._tables[k] = row.new_empty(1, *row.shape)
-                elif self._calls == len(self._tables[k]):
-                    self._tables[k] = self._tables[k].repeat(2, 1, 1)
-                self._tables[k][self._calls] = row
-        # The last layout is the whole state.
-        if self.first_broken is None and not math.isfinite(row[0].max().item()):
-            self.first_broken = self._calls, not z.isfinite().all()
+            residuals = layout.samples.norms(residual)
+            self._append(k, torch.stack((residuals, layout.samples.norms(fz))))
+            if self.first_broken is None and not math.isfinite(residuals.sum().item()):
+                self.first_broken = self._calls, not z.isfinite().all()
         self._calls += 1
+
+    def _append(self, k: int, row: Tensor) -> None:
+        if self._calls == 0 or self._calls == len(self._tables[k]):
+            with torch.inference_mode(False):
+                table = self._tables[k].repeat(2, 1, 1) if self._calls else row[None].clone()
+            self._tables[k] = table
+        self._tables[k][self._calls] = row
 
     def recording(self, f: Map) -> Map:
         """Return a version of f that adds each of its calls to this trace."""
@@ -66,7 +67,8 @@ class Trace:
 
     def covers(self, layout: Layout) -> bool:
         """Return whether there were calls, and this layout's norms were kept for all of them."""
-        return self.layouts.index(layout) in self._tables
+        is_whole = layout is self.layouts[-1]
+        return (0 if is_whole else self.layouts.index(layout)) in self._tables
 
     def has_diverged(self) -> bool:
         """Return whether the last residual is not finite, or far above the first."""
@@ -77,7 +79,9 @@ class Trace:
 
     def norms(self, layout: Layout) -> Tensor:
         """Return the norms of the residual and of f(z), shaped (calls, 2, samples)."""
-        return self._tables[self.layouts.index(layout)][: self._calls]
+        if layout is not self.layouts[-1]:
+            return self._tables[self.layouts.index(layout)][: self._calls]
+        return row_norms(self._tables[0][: self._calls])[..., None]
 
 
 def row_residuals(z: Tensor, fz: Tensor) -> Tensor:

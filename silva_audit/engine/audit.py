@@ -68,7 +68,7 @@ def run_audit(
         batches = streamed(batches, runner, plan)
         surveyed = survey(batches, runner, plan)
         _check_point_names(settings, surveyed.readings)
-        points = _inspected_points(surveyed, runner, plan)
+        points, subset = _inspected_points(surveyed, runner, plan)
         if advises and settings.effort != "quick":
             solves = [p for p in points if settings.at(p.name).expect == "fixed-point"]
             with stages.timed("advice", 1.0):
@@ -97,6 +97,7 @@ def run_audit(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         seconds=round(stages.elapsed(), 2),
         stages=stages.seconds(),
+        subset=subset,
     )
     report = Report(
         verdict=verdict,
@@ -110,14 +111,18 @@ def run_audit(
     return report.model_copy(update={"citations": cite(report)}).with_plugins(plan.given)
 
 
-def _inspected_points(surveyed: Survey, runner: Runner, plan: Plan) -> list[Point]:
-    """Return the points, with the costly readings added if the survey has not taken them."""
+def _inspected_points(
+    surveyed: Survey, runner: Runner, plan: Plan
+) -> tuple[list[Point], int | None]:
+    """Return the points with their costly readings, and on how many samples those were taken."""
     readings = surveyed.readings
+    subset = surveyed.samples if readings else None
     if readings and plan.settings.effort != "thorough":
         plan.stages.show("Checking the worst samples", 0, 1)
-        costly = inspect_worst(surveyed.worst, readings, runner, plan)
+        costly, subset = inspect_worst(surveyed.worst, readings, surveyed.samples, runner, plan)
         readings = {name: known.merged(costly[name]) for name, known in readings.items()}
-    return [assemble_point(name, each, surveyed.counts[name]) for name, each in readings.items()]
+    points = [assemble_point(name, each, surveyed.counts[name]) for name, each in readings.items()]
+    return points, subset
 
 
 def _check_point_names(settings: Settings, points: Collection[str]) -> None:

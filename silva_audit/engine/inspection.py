@@ -1,14 +1,18 @@
 """The second stage: the measurements that take further solves or passes, on the worst samples."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..capture.equilibrium import Equilibrium
 from ..capture.runner import Runner
+from ..measure.parts import TERMS
+from ..measure.trajectory.replay import own_depth
 from ..runtime.subject import Subject
+from ..settings import Settings
 from . import tolerances as tol
 from .batch import Batch, BatchPoint, pickable_rows, split_state, with_reruns, without_padding
 from .plan import Plan
@@ -19,18 +23,52 @@ _NOT_AMONG_THE_WORST = f"only the {tol.MOST_POINTS} worst points get it, without
 _NOT_IN_THE_WORST_BATCH = "the worst batch does not solve this point; use --thorough"
 
 
+class Inspection(NamedTuple):
+    """The costly readings of each point, and on how many samples any check was made."""
+
+    readings: Mapping[str, Readings]
+    samples: int | None
+
+
 def inspect_worst(
-    worst: Batch, points: Iterable[str], runner: Runner, plan: Plan
-) -> dict[str, Readings]:
-    """Return the costly readings of each named point, from the worst rows of the worst batch."""
-    batch = narrowed(worst, runner, plan)
+    worst: Batch, points: Collection[str], samples: int, runner: Runner, plan: Plan
+) -> Inspection:
+    """Return the costly readings of each named point, from the worst rows of the worst batch.
+
+    `samples` is the number in all batches.
+    """
+    # To name the terms of f takes one call of it, which is not worth a pass on fewer rows.
+    has_checks = any(
+        each.cost != "every-sample" and each is not TERMS
+        for name in points
+        for each in plan.wanted_at(name)
+    )
+    batch = worst
+    if has_checks:
+        batch = narrowed(worst, subset_size(worst, samples, plan.settings), runner, plan)
     names = [point.name for point in batch.points]
     readings = dict(zip(names, inspect_batch(batch, plan), strict=True))
     for name in points:
         if name not in readings:
             costly = [each.name for each in plan.wanted_at(name) if each.cost != "every-sample"]
             readings[name] = Readings(gaps=dict.fromkeys(costly, _NOT_IN_THE_WORST_BATCH))
-    return readings
+    return Inspection(readings, batch.size if has_checks else None)
+
+
+def subset_size(batch: Batch, samples: int, settings: Settings) -> int:
+    """Return how many rows of a batch may get the costly checks, in an audit of so many `samples`.
+
+    Unless the settings say, that is as many as take little work, by itself or beside the survey's.
+    Under `strict` these checks decide the verdict, so their work is no reason to take fewer.
+    """
+    if settings.subset is not None:
+        return settings.subset
+    if settings.strict:
+        return tol.MOST_INSPECTED
+    work = sum(point.probe.samples.width * own_depth(point.probe) for point in batch.points)
+    cheap = tol.CHEAP_INSPECTION // max(1, work)
+    affordable = max(cheap, int(tol.INSPECTED_SHARE * samples), tol.FEWEST_INSPECTED)
+    return min(affordable, tol.MOST_INSPECTED)
 
 
 def inspect_batch(batch: Batch, plan: Plan) -> list[Readings]:
@@ -51,13 +89,13 @@ def inspect_batch(batch: Batch, plan: Plan) -> list[Readings]:
     return [new.merged(gaps) for new, gaps in zip(taken, withheld, strict=True)]
 
 
-def narrowed(batch: Batch, runner: Runner, plan: Plan) -> Batch:
-    """Return the worst `subset` rows as a batch of their own, at the states that they had.
+def narrowed(batch: Batch, most: int, runner: Runner, plan: Plan) -> Batch:
+    """Return the `most` worst rows as a batch of their own, at the states that they had.
 
     The model runs again on them, and each point keeps the readings that it has. If that ends
     elsewhere, as it may under a stopping test on the whole batch, the batch is returned whole.
     """
-    rows = _worst_rows(batch, runner.subject, plan.settings.subset)
+    rows = _worst_rows(batch, runner.subject, most)
     if rows is None:
         return batch
     with plan.stages.timed("forward_pass"):

@@ -72,6 +72,7 @@ class Plan:
             seed=settings.seed,
             memory=settings.memory_mib * MIB,
             scorer=self.scorer,
+            coarse=settings.effort != "thorough",
         )
 
 

@@ -70,6 +70,8 @@ def relative_gap(a: Tensor, b: Tensor) -> float:
     """Return |a - b| / max(|a|, |b|) over the entries that are finite in both."""
     if a.shape != b.shape:
         return 1.0
+    if a.dtype == b.dtype and a.layout == b.layout == torch.strided and torch.equal(a, b):
+        return 0.0
     a, b = (torch.view_as_real(x) if x.is_complex() else x for x in (a, b))
     known = a.isfinite() & b.isfinite()
     a, b = (torch.where(known, x, 0).double() for x in (a, b))

@@ -40,7 +40,8 @@ def measure_branches(probe: Probe, records: Records) -> BranchRadii:
     for position, term in enumerate(field.terms):
         if any(term is branch for branch in field.branches):
             jacobian = Jacobian(field.holding(term), probe.z, "autograd")
-            without[position] = probe.spectrum(jacobian, [gauge], worst).value[0, worst].item()
+            measured = probe.spectrum(jacobian, [gauge], worst, coarse=probe.targets.coarse)
+            without[position] = measured.value[0, worst].item()
     return BranchRadii(radius=radii.max().item(), without=without)
 
 

@@ -28,14 +28,21 @@ class Norms(PointFields):
 def measure_norm(probe: Probe, records: Records) -> Norms:
     """Return |J|_F from |J|_F^2 = E |J^T v|^2 over random signs v (Hutchinson, 1989)."""
     jacobian, samples = probe.jacobian(records), probe.samples
-    products = (jacobian.product(probe.noise().sign()) for _ in range(tol.NORM_PROBES))
-    squares = torch.stack([samples.norms(product) ** 2 for product in products]).cpu()
-    squares[:, ~torch.tensor(records["finite"].finite, device="cpu")] = math.nan
-    norm = squares.mean(0).sqrt()
+    broken = ~torch.tensor(records["finite"].finite, device="cpu")
+    fewest = tol.FEWEST_NORM_PROBES if probe.is_coarse else tol.NORM_PROBES
+    squares = torch.empty(0, samples.count, dtype=torch.float64, device="cpu")
+    while len(squares) < tol.NORM_PROBES:
+        products = (jacobian.product(probe.noise().sign()) for _ in range(fewest))
+        more = torch.stack([samples.norms(product) ** 2 for product in products]).cpu()
+        squares = torch.cat((squares, more.masked_fill(broken, math.nan)))
+        norm = squares.mean(0).sqrt()
+        error = ratio(squares.std(0) / math.sqrt(len(squares)), 2 * norm)
+        if not (error > tol.NORM_RTOL * norm).any():
+            break
     return Norms(
         samples=probe.indices,
         jacobian_norm=norm.tolist(),
-        jacobian_norm_error=ratio(squares.std(0) / math.sqrt(tol.NORM_PROBES), 2 * norm).tolist(),
+        jacobian_norm_error=error.tolist(),
         jacobian_norm_per_element=(norm**2 / probe.sizes.cpu()).tolist(),
         methods=["hutchinson"],
     )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from silva_networks.field import Map
 from silva_networks.jacobian import Jacobian, typical_entry
 from silva_networks.krylov import Extents, Gauge, extents
+from silva_networks.krylov.tolerances import COARSE_WIDTH
 from silva_networks.samples import Leading, Samples
 from silva_networks.solvers import SolverConfig, SolverResult, Status, solve
 from silva_networks.solvers.stopping import ResidualScale, is_half_precision, rounding_floor
@@ -22,6 +23,7 @@ from ..capture.equilibrium import Equilibrium
 from ..capture.layouts import Layout
 from ..runtime.subject import Subject
 from . import tolerances as tol
+from .apart import operator_alone
 from .blame import relative_gap
 from .finishing import Finish, finished
 from .measurement import Unmeasurable
@@ -45,6 +47,8 @@ class Targets:
     """Bytes for Krylov bases and dense Jacobians."""
     scorer: Scorer
     """Reads the model's answers, and scores them by the audit's metric."""
+    coarse: bool = False
+    """Whether the figures of a large sample need only be as precise as its verdict."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +93,18 @@ class Probe:
             twin, self.subject, self.targets, self.layout, self.indices, None, self.padding
         )
 
+    def on_rows(self, twin: Equilibrium, layout: Layout, rows: Tensor) -> "Probe":
+        """Return a probe of the same solve in a pass on some `rows`, at their present states."""
+
+        def taken(state: Tensor) -> Tensor:
+            return layout.samples.join(self.samples.split(state)[rows.to(state.device)])
+
+        indices = [self.indices[row] for row in rows.tolist()]
+        padding = None if self.padding is None else taken(self.padding.expand_as(self.z))
+        return Probe(
+            twin, self.subject, self.targets, layout, indices, None, padding, taken(self.z)
+        )
+
     def shared(self, compute: Callable[["Probe"], Result]) -> Result:
         """Return `compute(probe)`, which is computed once for all the measurements that ask."""
         if compute not in self._shared:
@@ -116,6 +132,11 @@ class Probe:
     def samples(self) -> Samples:
         """Splits a state into samples: `split`, `norms`, `dots`, `spread` and `count`."""
         return self.layout.samples
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether its samples are so large that their figures are taken with less precision."""
+        return self.targets.coarse and self.samples.width > COARSE_WIDTH
 
     @cached_property
     def sizes(self) -> Tensor:
@@ -223,10 +244,12 @@ class Probe:
         only: Tensor | None = None,
         detail: int = 0,
         also: Sequence[int] = (),
+        coarse: bool = False,
     ) -> Extents:
         """Return the extent of each sample's spectrum by each gauge, with error bars.
 
         `only` picks samples by position, and the `detail` worst and `also` keep their eigenvalues.
+        With `coarse`, a large sample's bar need only be a tenth of its margin.
         """
         return extents(
             jacobian.product,
@@ -239,6 +262,8 @@ class Probe:
             also=also,
             memory=self.targets.memory,
             seed=self.targets.seed,
+            coarse=coarse,
+            alone=partial(operator_alone, self) if jacobian is self._own_jacobian() else None,
         )
 
     @cached_property
@@ -303,6 +328,10 @@ class Probe:
         """Raise `Unmeasurable` if the model's outputs see this solve only through another."""
         if self.equilibrium.nested:
             raise Unmeasurable("this solve runs inside another point's transition")
+
+    def _own_jacobian(self) -> Jacobian | None:
+        """Return J by autodiff if that has been taken, and is of the model's own transition."""
+        return vars(self).get("unchecked_jacobian") if self._map is None else None
 
     @cached_property
     def _differences(self) -> Jacobian:

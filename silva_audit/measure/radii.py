@@ -3,6 +3,9 @@
 For small samples J is formed and squared repeatedly. Large ones get a restarted Arnoldi iteration.
 The error bars include rounding. Where the radii leave stability open, the largest real part of an
 eigenvalue (`abscissa`) is measured too.
+
+Above 10,000 elements a sample, a bar need only be a tenth of the distance to `max-radius` and to 1,
+unless the audit is thorough.
 """
 
 import math
@@ -88,19 +91,21 @@ def _radii(probe: Probe, records: Records, wanted: Tensor, detail: int) -> Radii
 
     Where neither shows that every eigenvalue is well left of 1, the largest real part is sought.
     """
-    jacobian, target = probe.jacobian(records), probe.targets.radius
+    jacobian, target, coarse = probe.jacobian(records), probe.targets.radius, probe.targets.coarse
     gauges = [Gauge(probe.alpha, limit=target)]
     if probe.alpha != 1:
         gauges.append(Gauge(1.0, limit=math.inf))
     residual = probe.values(records.get("residual"), "residual")
     only, also = wanted.nonzero().flatten(), tabled(by_sample(residual))
-    radii = probe.spectrum(jacobian, gauges, only=only, detail=detail, also=also)
+    radii = probe.spectrum(jacobian, gauges, only=only, detail=detail, also=also, coarse=coarse)
     edge = min(1.0, target)
     upper_bounds = (radii.value + radii.error).amin(0)
     undecided = (upper_bounds >= min(edge, 1 - tol.NEAR_ONE)).nonzero().flatten()
     abscissa = abscissa_error = torch.full((probe.samples.count,), math.nan, device="cpu")
     if len(undecided):
-        rightmost = probe.spectrum(jacobian, [Gauge(None, limit=edge)], only=undecided)
+        rightmost = probe.spectrum(
+            jacobian, [Gauge(None, limit=edge)], only=undecided, coarse=coarse
+        )
         abscissa, abscissa_error = rightmost.value[0], rightmost.error[0]
     return Radii(
         samples=probe.indices,
@@ -124,7 +129,7 @@ def _radii(probe: Probe, records: Records, wanted: Tensor, detail: int) -> Radii
 def measure_rough_radii(probe: Probe, records: Records) -> RoughRadii:
     """Return the damped radii alone, at a fraction of the cost."""
     gauge = Gauge(probe.alpha, rtol=tol.ROUGH_RADIUS_RTOL, limit=probe.targets.radius)
-    radii = probe.spectrum(probe.jacobian(records), [gauge])
+    radii = probe.spectrum(probe.jacobian(records), [gauge], coarse=probe.targets.coarse)
     return RoughRadii(samples=probe.indices, damped_radius=radii.value[0].tolist())
 
 

@@ -106,6 +106,16 @@ PLOTTED_EIGENVALUES = 12
 PLOTTED_RITZ_RESIDUAL = 1e-2
 # Sign vectors for the Frobenius norm. Its standard error is then at most 18%, and mostly far less.
 NORM_PROBES = 16
+# Large samples get them this many at a time, until the standard error is this share of the norm.
+FEWEST_NORM_PROBES = 4
+NORM_RTOL = 1e-2
+
+# --- Samples apart from their batch ---
+
+# A state of fewer entries than this is not taken apart: a pass would cost more than it saves.
+LEAST_TAKEN_APART = 2**16
+# Alone, f and a product with J must be what they were in the batch, to this many eps.
+APART_GAP_EPS = 64
 
 # --- Distance to the fixed point ---
 

@@ -105,6 +105,8 @@ class Provenance(Record):
     seconds: float = 0.0
     stages: dict[str, float] = {}
     """The seconds of each stage: "forward_pass", each measurement, "advice" and "other"."""
+    subset: int | None = None
+    """How many samples, the worst, got the costly checks. It is `None` if there were none."""
 
 
 class ReportData(Record):
@@ -114,15 +116,21 @@ class ReportData(Record):
 
     schema_version: Literal[1] = Field(default=1, alias="schema")
     verdict: Verdict
+    """Whether the model passed. A failure outranks what could not be measured."""
     provenance: Provenance
+    """The model, the data, the seed, the versions and the command that gave this report."""
     settings: dict[str, Any] = {}
+    """The limits and waivers that were in force."""
     quality: Quality | None = None
     """The metric of the model as it ran, over every sample, if there were labels or a metric."""
     points: list[Point]
+    """Every place in the model that ran a solve, in the order of those solves."""
     loops: list[ConsideredLoop] = []
     """Every loop in the model's own code that was considered, with what became of it."""
     findings: list[Finding]
+    """What each rule said of each point, passes included."""
     citations: list[Citation] = []
+    """The works that the model, the audit or its advice used."""
 
     @model_validator(mode="before")
     @classmethod

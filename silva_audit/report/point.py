@@ -96,15 +96,18 @@ class Point(Record):
     """
 
     name: str
+    """The path of the point's module, or the name of its function or mark."""
     source: str
     """silva, torchdeq, discovered, marked, function, or the name of a plug-in's adapter."""
     found: str = ""
     """How the solve was found, in words."""
     solver: Solver
     state_shape: list[int]
+    """The shape of one batch's state."""
     state_parts: list[list[int]] = []
     dtype: str = "float32"
     sample_unit: SampleUnit = "row"
+    """What one sample is: a row, a graph, or the whole state of a batch."""
     link: str | None = None
     """The kind of module through which the point before it in a cortex network feeds this one."""
     weightless: bool = False
@@ -117,24 +120,32 @@ class Point(Record):
     jacobian_route: Literal["func", "autograd", "differences"] | None = None
 
     finite: list[bool] = []
+    """Whether each sample's z and f(z) are free of NaN and Inf."""
     residual: list[Number] = []
+    """Each sample's `|f(z) - z| / |f(z)|` at the returned state."""
     residual_floor: float = 0.0
+    """The smallest residual that the dtype's rounding allows."""
     tolerance_floor: Number = None
     """The smallest `tol`, in the solver's own stop mode, that rounding lets it reach."""
     spent_budget: bool = False
     damped_radius: list[Number] = []
+    """Each sample's spectral radius of the step that the solver really takes."""
     damped_radius_error: list[Number] = []
+    """How far the true damped radius may lie on either side."""
     radius: list[Number] = []
+    """Each sample's spectral radius of J itself."""
     radius_error: list[Number] = []
     abscissa: list[Number] = []
     abscissa_error: list[Number] = []
     jacobian_norm: list[Number] = []
+    """An estimate of each sample's Frobenius norm of J."""
     jacobian_norm_error: list[Number] = []
     jacobian_norm_per_element: list[Number] = []
     """|J|_F^2 / n, the form that the regularisation papers report."""
     symmetries: list[int | None] = []
     """The directions along which the fixed point is one of a family. The radii leave them out."""
     distance: list[Number] = []
+    """Each sample's estimated distance from its fixed point, relative to its size."""
     local_distance: list[Number] = []
     """The largest relative distance of any token, node, pixel or part of a converged sample."""
     laggards: list[Laggard] = []
@@ -167,9 +178,11 @@ class Point(Record):
     precision: Precision | None = None
     breakdown: Breakdown | None = None
     drift: Drift | None = None
+    """How the outputs change when this point is solved to the end."""
     gradient: Gradient | None = None
     growth: Growth | None = None
     depth: Depth | None = None
+    """The model's answers at other depths."""
     idleness: Idleness | None = None
     paths: Paths | None = None
     settling: Settling | None = None
@@ -182,7 +195,9 @@ class Point(Record):
     """Why a measurement is missing, for all samples or for some, by its name."""
 
     advice: Advice | None = None
+    """The smallest change to the solver that was shown to cure this point."""
     trials: list[Trial] = []
+    """The solver settings that the search for advice tried."""
     no_advice: str | None = None
     """Why no solver setting helps, and what can."""
     techniques: list[str] = []

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from ..samples import Samples, row_norms
 from . import tolerances
 from .arnoldi import Operator
 from .dense import dense_extent
-from .eigen import Outermost, outermost
+from .eigen import Outermost, eigenvalues_along, outermost
 from .gauge import Gauge
 from .tolerances import MEMORY
 
@@ -50,6 +52,8 @@ def extents(
     also: Collection[int] = (),
     memory: int = MEMORY,
     seed: int = 0,
+    coarse: bool = False,
+    alone: Callable[[Tensor], Operator | None] | None = None,
 ) -> Extents:
     """Return each gauge's largest value over the eigenvalues of each sample's block of a map.
 
@@ -67,25 +71,26 @@ def extents(
         also: Further samples that keep theirs, if any do.
         memory: About how many bytes a group of samples may take.
         seed: The seed of the random start.
+        coarse: Whether a sample of over 10,000 elements is held only to a `Gauge.coarse` bar.
+        alone: Given the indices of some samples, returns the map of just their rows, if it can.
     """
-    estimator = _Estimator(product, like, samples, gauges, precision, detail, also, memory, seed)
-    result, sizes = estimator.result, estimator.sizes
+    blank = torch.full((len(gauges), samples.count), math.nan, dtype=torch.float64, device="cpu")
+    result = Extents(blank, torch.full_like(blank, math.inf), blank.isfinite())
+    estimator = _Estimator(
+        product, like, samples, gauges, precision, detail, also, memory, seed, alone, result
+    )
     chosen = torch.arange(samples.count, device="cpu") if only is None else only.cpu()
-    lone_radius = len(gauges) == 1 and gauges[0].alpha is not None and not detail
-    full_precision = like.dtype.itemsize >= torch.float32.itemsize
-    degree = tolerances.POWER_DEGREE if lone_radius and full_precision else 1
-    formed = sizes[chosen] <= tolerances.FORMED_WIDTH[degree]
-    estimator.search(chosen[~formed], degree)
-    if degree > 1:
-        # A power can overflow, or drown in rounding, where the map itself does not.
-        clear_of_rounding = result.value[0] > tolerances.DROWNED_POWER_IN_FLOORS * gauges[0].floor
-        lost = ~estimator.converged()[0] & ~clear_of_rounding
-        estimator.search(chosen[~formed & lost[chosen]], 1)
-    unsettled = (~estimator.converged() & result.value.isfinite()).any(0)
-    fall_back = unsettled & (sizes <= tolerances.FALLBACK_WIDTH)
-    estimator.form(chosen[formed | fall_back[chosen]])
-    result.converged = estimator.converged()
+    is_coarse = (samples.sizes[chosen] > tolerances.COARSE_WIDTH) & coarse
+    estimator.measure(chosen[~is_coarse])
+    if is_coarse.any():
+        coarse_gauges = [replace(gauge, coarse=True) for gauge in gauges]
+        replace(estimator, gauges=coarse_gauges).measure_coarsely(chosen[is_coarse])
     return result
+
+
+def by_rows(product: Callable[[Tensor], Tensor], samples: Samples, dtype: torch.dtype) -> Operator:
+    """Return a linear map of states of this dtype as an operator on a row for each sample."""
+    return lambda rows: samples.split(product(samples.join(rows).to(dtype))).to(rows.dtype)
 
 
 def sample_groups(
@@ -115,6 +120,24 @@ def sample_groups(
         index = index[count:]
 
 
+class _Schedule(NamedTuple):
+    """How a search runs: on which power of the map, with how long a basis, and for how long."""
+
+    degree: int
+    capacity: int
+    stride: int
+    """The Arnoldi steps between looks at the Ritz values."""
+    products: int
+
+
+def _full_schedule(degree: int, width: int) -> _Schedule:
+    """Return the schedule of a search to full precision, for samples of this width."""
+    capacity, products = tolerances.CAPACITY[degree], max(tolerances.LEAST_PRODUCTS, width)
+    if width > tolerances.FALLBACK_WIDTH:
+        capacity, products = tolerances.WIDE_CAPACITY_FACTOR * capacity, tolerances.WIDE_PRODUCTS
+    return _Schedule(degree, capacity, tolerances.STRIDE[degree], products)
+
+
 @dataclass
 class _Estimator:
     """The arguments of one call of `extents`, and the `result` that its two methods fill in."""
@@ -128,48 +151,94 @@ class _Estimator:
     also: Collection[int]
     memory: int
     seed: int
+    alone: Callable[[Tensor], Operator | None] | None
+    result: Extents
 
     def __post_init__(self) -> None:
         self.work = torch.promote_types(self.like.dtype, torch.float32)
         self.sizes = self.samples.sizes
-        blank = torch.full(
-            (len(self.gauges), self.samples.count), math.nan, dtype=torch.float64, device="cpu"
-        )
-        self.result = Extents(blank, torch.full_like(blank, math.inf), blank.isfinite())
+        has_one_radius = len(self.gauges) == 1 and self.gauges[0].alpha is not None
+        self.allows_power = has_one_radius and self.like.dtype.itemsize >= torch.float32.itemsize
+
+    def measure(self, chosen: Tensor) -> None:
+        """Measure these samples by the cheapest method that meets the gauges' tolerances."""
+        result, sizes = self.result, self.sizes
+        degree = tolerances.POWER_DEGREE if self.allows_power and not self.detail else 1
+        formed = sizes[chosen] <= tolerances.FORMED_WIDTH[degree]
+        self.search(chosen[~formed], partial(_full_schedule, degree))
+        if degree > 1:
+            # A power can overflow, or drown in rounding, where the map itself does not.
+            drowned = tolerances.DROWNED_POWER_IN_FLOORS * self.gauges[0].floor
+            lost = ~self.converged()[0] & ~(result.value[0] > drowned)
+            self.search(chosen[~formed & lost[chosen]], partial(_full_schedule, 1))
+        unsettled = (~self.converged() & result.value.isfinite()).any(0)
+        fall_back = unsettled & (sizes <= tolerances.FALLBACK_WIDTH)
+        self.form(chosen[formed | fall_back[chosen]])
+        result.converged[:, chosen] = self.converged()[:, chosen]
+
+    def measure_coarsely(self, chosen: Tensor) -> None:
+        """Measure these wide samples by a short search, and by a full one where that fell short."""
+        result = self.result
+        # Damping brings the eigenvalues together, and a power would then waste most products.
+        degree = tolerances.COARSE_DEGREE if self.allows_power and self.gauges[0].alpha == 1 else 1
+        stride = tolerances.COARSE_STRIDE // degree
+        short = _Schedule(degree, tolerances.COARSE_CAPACITY, stride, tolerances.COARSE_PRODUCTS)
+        self.search(chosen, lambda width: short)
+        limits = torch.tensor([gauge.limit for gauge in self.gauges], device="cpu")[:, None]
+        is_clear = (result.value - limits).abs() > result.error
+        is_open = ~(self.converged() & is_clear).all(0)
+        self.search(chosen[is_open[chosen]], partial(_full_schedule, 1))
+        result.converged[:, chosen] = self.converged()[:, chosen]
 
     def converged(self) -> Tensor:
         """Return which values so far are within their tolerance, (gauges, samples)."""
         pairs = zip(self.gauges, self.result.value, strict=True)
         return self.result.error <= torch.stack([gauge.tolerance(value) for gauge, value in pairs])
 
-    def search(self, index: Tensor, degree: int) -> None:
-        """Measure these samples by Arnoldi: on the map, or on the damped map's `degree`th power."""
-        result, gauges = self.result, self.gauges
-        for group, operator, rows in self._groups(
-            index, lambda n: int(tolerances.BASIS_COPIES * self._capacity(n, degree) * n)
-        ):
-            width = rows.shape[1]
-            searched = outermost(
-                operator if degree == 1 else _power(operator, gauges[0].slope, degree),
-                self.sizes[group],
-                rows,
-                gauges if degree == 1 else [gauges[0].powered(degree)],
-                capacity=self._capacity(width, degree),
-                stride=tolerances.STRIDE[degree],
-                budget=_product_budget(width) // degree,
-                precision=degree * self.precision,
-                generator=torch.Generator().manual_seed(self.seed),
-            )
-            value, error = _root(searched, degree)
-            rounding = self._unseen_rounding(operator, rows, value)
-            if degree > 1:
-                allowed = tolerances.POWER_ROUNDING_SHARE * gauges[0].tolerance(value)
-                value = value.masked_fill(rounding > allowed, math.nan)
-            error = torch.maximum(error, rounding)
-            result.value[:, group], result.error[:, group] = value, error
-            result.methods.add("arnoldi")
-            for i in self._detailed(group):
-                result.eigenvalues[int(group[i])] = searched.ritz_values[i], searched.residuals[i]
+    def search(self, index: Tensor, schedule_at: Callable[[int], _Schedule]) -> None:
+        """Measure these samples by Arnoldi, on the schedule for the width of each group."""
+
+        def elements(width: int) -> int:
+            return int(tolerances.BASIS_COPIES * self._capacity(width, schedule_at(width)) * width)
+
+        for group, operator, rows in self._groups(index, elements):
+            self._search_group(group, operator, rows, schedule_at(rows.shape[1]))
+
+    def _search_group(
+        self, group: Tensor, operator: Operator, rows: Tensor, schedule: _Schedule
+    ) -> None:
+        result, degree, gauges = self.result, schedule.degree, self.gauges
+        searched_gauges = gauges if degree == 1 else [gauges[0].powered(degree)]
+
+        def narrowed(active: Tensor) -> Operator | None:
+            alone = self.alone(group[active]) if self.alone else None
+            return alone and _power(alone, gauges[0].slope, degree)
+
+        searched = outermost(
+            _power(operator, gauges[0].slope, degree),
+            self.sizes[group],
+            rows,
+            searched_gauges,
+            capacity=self._capacity(rows.shape[1], schedule),
+            stride=schedule.stride,
+            budget=schedule.products // degree,
+            precision=degree * self.precision,
+            generator=torch.Generator().manual_seed(self.seed),
+            narrowed=narrowed,
+            keeps_directions=degree > 1 and self.detail > 0,
+        )
+        value, error = _root(searched, searched_gauges[0], degree)
+        rounding = self._unseen_rounding(operator, rows, value)
+        if degree > 1:
+            allowed = tolerances.POWER_ROUNDING_SHARE * gauges[0].tolerance(value)
+            value = value.masked_fill(rounding > allowed, math.nan)
+        result.value[:, group], result.error[:, group] = value, torch.maximum(error, rounding)
+        result.methods.add("arnoldi")
+        eigenvalues, residuals = searched.ritz_values, searched.residuals
+        if searched.directions is not None:
+            eigenvalues, residuals = eigenvalues_along(operator, searched.directions)
+        for i in self._detailed(group):
+            result.eigenvalues[int(group[i])] = eigenvalues[i], residuals[i]
 
     def _unseen_rounding(self, operator: Operator, rows: Tensor, value: Tensor) -> Tensor:
         """Return the error that rounding can cause in `value`, (gauges, samples), judged by |A|.
@@ -216,24 +285,27 @@ class _Estimator:
 
         `elements(width)` is how many numbers the method keeps for one sample of that width.
         """
-        like, work, samples = self.like, self.work, self.samples
         for group in sample_groups(
-            self.sizes, index, lambda n: elements(n) * work.itemsize, self.memory
+            self.sizes, index, lambda n: elements(n) * self.work.itemsize, self.memory
         ):
-            layout = samples if len(group) == samples.count else samples.take(group.to(like.device))
+            is_small = len(group) <= tolerances.GROUP_SHARE * self.samples.count
+            alone = self.alone(group) if self.alone and is_small else None
+            shape = len(group), int(self.sizes[group].max())
+            rows = self.like.new_empty((), dtype=self.work).expand(shape)
+            yield group, alone or self._within_the_batch(group), rows
 
-            def operator(rows: Tensor, layout: Samples = layout) -> Tensor:
-                return layout.split(self.product(layout.join(rows).to(like.dtype))).to(work)
+    def _within_the_batch(self, group: Tensor) -> Operator:
+        """Return the operator of a group's rows that gives every other sample zeros."""
+        samples = self.samples
+        layout = (
+            samples if len(group) == samples.count else samples.take(group.to(self.like.device))
+        )
+        return by_rows(self.product, layout, self.like.dtype)
 
-            yield group, operator, like.new_empty((), dtype=work).expand(len(group), layout.width)
-
-    def _capacity(self, width: int, degree: int) -> int:
+    def _capacity(self, width: int, schedule: _Schedule) -> int:
         """Return the length of the basis for samples of this width, an even number."""
-        wanted = tolerances.CAPACITY[degree]
-        if width > tolerances.FALLBACK_WIDTH:
-            wanted *= tolerances.WIDE_CAPACITY_FACTOR
         affordable = int(self.memory // (tolerances.BASIS_COPIES * width * self.work.itemsize))
-        return max(tolerances.LEAST_CAPACITY, min(wanted, affordable) // 2 * 2)
+        return max(tolerances.LEAST_CAPACITY, min(schedule.capacity, affordable) // 2 * 2)
 
     def _detailed(self, group: Tensor) -> list[int]:
         """Return the places in a group of the samples whose eigenvalues are to be kept."""
@@ -246,15 +318,10 @@ class _Estimator:
         return [i for i in places if values[i].isfinite()]
 
 
-def _product_budget(width: int) -> int:
-    """Return the most products that a search may spend on samples of this width."""
-    if width <= tolerances.FALLBACK_WIDTH:
-        return max(tolerances.LEAST_PRODUCTS, width)
-    return tolerances.WIDE_PRODUCTS
-
-
 def _power(operator: Operator, alpha: float, degree: int) -> Operator:
-    """Return the operator ((1 - alpha) I + alpha A)^degree."""
+    """Return the operator ((1 - alpha) I + alpha A)^degree, or for degree 1 A itself."""
+    if degree == 1:
+        return operator
 
     def powered(rows: Tensor) -> Tensor:
         for _ in range(degree):
@@ -264,14 +331,13 @@ def _power(operator: Operator, alpha: float, degree: int) -> Operator:
     return powered
 
 
-def _root(searched: Outermost, degree: int) -> tuple[Tensor, Tensor]:
+def _root(searched: Outermost, gauge: Gauge, degree: int) -> tuple[Tensor, Tensor]:
     """Return the radius whose power was searched, and the wider side of its error bar."""
     value, error = searched.value, searched.error
     if degree == 1:
         return value, error
-    low, root, high = (
-        x ** (1 / degree) for x in ((value - error).clamp(min=0), value, value + error)
-    )
+    least = (value - gauge.lower_share(value) * error).clamp(min=0)
+    low, root, high = (x ** (1 / degree) for x in (least, value, value + error))
     return root, torch.maximum(root - low, high - root).nan_to_num(math.inf, math.inf)
 
 

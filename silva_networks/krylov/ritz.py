@@ -106,22 +106,29 @@ class Ritz:
         unseen = (weight / (tolerances.WEIGHT_SLACK * condition)).clamp(min=1)
         gain = gauge.slope * condition
         rounding = self._displacement(gauge, rows, value, gain, noise * unseen)
+        lower_share = gauge.lower_share(value)
+        rounding = rounding / lower_share
         target = torch.maximum(target[rows] - rounding, rounding + tolerances.LEAST_TARGET)
 
         limit = (tolerances.FAR_LIMIT_FACTOR * value.abs() + 1).clamp(max=gauge.limit)
         levels = torch.stack((value + target, limit), 1)
         risk_at_bar, risk_at_limit = self._risks(gauge, rows, levels).T
-        is_eigenvalue = (gain * residual <= target) | (residual <= noise)
-        none_past_bar = risk_at_bar <= tolerances.RISK_AT_BAR
-        none_past_limit = (risk_at_limit <= tolerances.RISK_AT_LIMIT) | (value + target >= limit)
+        is_eigenvalue = (gain * residual <= lower_share * target) | (residual <= noise)
+        none_past_bar = risk_at_bar <= gauge.risk_at_bar
+        none_past_limit = (risk_at_limit <= gauge.risk_at_limit) | (value + target >= limit)
         done = (is_eigenvalue & none_past_bar & none_past_limit) | forced
 
         rows, value = rows[done], value[done]
         above = self._upper_bar(gauge, rows, value, target[done], none_past_bar[done])
         below = self._displacement(gauge, rows, value, gain[done], residual[done])
-        error = torch.maximum(below, above) + rounding[done]
+        error = torch.maximum(below / lower_share[done], above) + rounding[done]
         lost = self._non_finite[rows]
         return rows, value.masked_fill(lost, math.nan), error.masked_fill(lost, math.inf)
+
+    def outer_sum(self, gauge: Gauge, count: int) -> Tensor:
+        """Return the real part of the `count` outermost Ritz vectors' sum, (samples, size)."""
+        outer = gauge(self.values).argsort(dim=1, descending=True, stable=True)[:, None, :count]
+        return self._vectors.take_along_dim(outer, dim=2).sum(2).real
 
     def _condition(self, rows: Tensor, top: Tensor) -> Tensor:
         """Return the condition number in H of each of `rows`' Ritz value number `top`.
@@ -194,7 +201,7 @@ class Ritz:
 
     def _shortest_bar(self, gauge: Gauge, rows: Tensor, value: Tensor, bars: Tensor) -> Tensor:
         """Return the last of the falling `bars`, (rows, k), down to which all hold; or Inf."""
-        holds = self._risks(gauge, rows, value[:, None] + bars) <= tolerances.RISK_AT_BAR
+        holds = self._risks(gauge, rows, value[:, None] + bars) <= gauge.risk_at_bar
         return bars.masked_fill(~holds.cummin(1).values, math.inf).amin(1)
 
     def restart(

@@ -59,6 +59,37 @@ LIMIT_DISTANCE_SHARE = 0.5
 # A root divides a relative error by its degree only to first order. This leaves room for the rest.
 POWER_RTOL_SHARE = 0.98
 
+# --- Coarse searches ---
+
+# A sample of more elements than this may be searched coarsely, as its products are what takes time.
+COARSE_WIDTH = 10_000
+# Its bar is then this share of its distance to the limit, which leaves no verdict in doubt.
+MARGIN_SHARE = 0.1
+# Such a search can end after a few products, so a wrong pass is held to a far smaller chance than
+# RISK_AT_LIMIT. A bar that is so far from the limit seldom needs another product for that.
+COARSE_RISK_AT_LIMIT = 1e-6
+# The inequality behind RISK_AT_BAR is less slack after so few products, so that is lowered too.
+COARSE_RISK_AT_BAR = 0.03
+# It runs on this power of an undamped map. That takes up to a third more products, and a ninth of
+# the passes over the basis, which on a large state cost more than the products.
+COARSE_DEGREE = 3
+# Its basis length, the products between looks, and those after which a full search takes over.
+COARSE_CAPACITY = 20
+COARSE_STRIDE = 6
+COARSE_PRODUCTS = 600
+# A power's eigenvalues do not tell the map's. Those are found from a sum of this many outermost
+# Ritz vectors, in this many steps.
+OUTER_DIRECTIONS = 4
+DIRECTION_STEPS = 8
+
+# --- Samples that are measured apart from their batch ---
+
+# To run a map on some samples alone takes a few solves of those. That pays for a group of at most
+# this share of the batch,
+GROUP_SHARE = 1 / 2
+# and for this share in the middle of a search, which may be about to end.
+STRAGGLER_SHARE = 1 / 4
+
 # --- The choice of method ---
 
 # For one radius alone, Arnoldi runs on this power of the map. That takes a few more products, but

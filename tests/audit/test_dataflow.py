@@ -331,7 +331,7 @@ class Net(torch.nn.Module):
             {statement}
         return z
 
-assert "sympy" not in sys.modules
+assert "{module}" not in sys.modules
 for _ in range(2):
     report = audit(Net(), torch.randn(3, 4), effort="quick")
     print(report.verdict, round(report.points[0].damped_radius[0], 2))
@@ -340,13 +340,13 @@ assert sys.gettrace() is sys.getprofile() is None
 
 
 @pytest.mark.parametrize(
-    "statement",
+    ("module", "statement"),
     [
-        "import sympy; z = self.gain * z + x",
-        "z = checkpoint(lambda z: self.gain * z + x, z, use_reentrant=False)",
+        ("sympy.physics.units", "import sympy.physics.units; z = self.gain * z + x"),
+        ("torch._dynamo", "z = checkpoint(lambda z: self.gain * z + x, z, use_reentrant=False)"),
     ],
 )
-def test_a_lazy_import_in_the_loop_of_a_fresh_process(statement):
-    script = FRESH.format(statement=statement)
+def test_a_lazy_import_in_the_loop_of_a_fresh_process(module, statement):
+    script = FRESH.format(module=module, statement=statement)
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "pass 0.5\n" * 2), done.stderr

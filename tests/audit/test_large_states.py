@@ -1,0 +1,126 @@
+"""What an audit spares itself on a large state, and the faults that must not slip through that."""
+
+import pytest
+import torch
+from torch import nn
+
+from silva_audit import audit, audit_fixed_point
+from silva_networks import SolverConfig, fixed_point
+
+from .reading import finding
+
+WIDTH, ROWS = 10_240, 8
+CONFIG = SolverConfig("picard", max_iter=30, tol=1e-5, stop_mode="relative")
+STABILITY = {"select": ["unstable"], "effort": "quick"}
+
+
+class Diagonal(nn.Module):
+    """Its inputs are each sample's eigenvalues. Entries with a rate above 0.6 start at rest."""
+
+    def rates(self, x):
+        return x
+
+    def forward(self, x):
+        rates, push = self.rates(x), (x.abs() < 0.6).float()
+        return fixed_point(lambda z: rates * z + push, torch.zeros_like(x), CONFIG, batch_dims=1).z
+
+
+def rates(row=None, edge=0.0, top=0.0):
+    """Rates up to 0.4. Those of one `row` crowd up to `edge`, and one of them is `top`."""
+    x = 0.4 * torch.rand(ROWS, WIDTH)
+    if row is not None:
+        x[row] = torch.linspace(-edge, edge, WIDTH)
+        x[row, 0] = top
+    return x
+
+
+def rows_of_each_pass(model):
+    rows = []
+    model.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
+    return rows
+
+
+def test_only_a_thorough_audit_keeps_three_digits():
+    x = rates()[:2]
+    for effort, widest in (("quick", 0.061), ("thorough", 4.1e-4)):
+        (point,) = audit(Diagonal(), x, select=["unstable"], effort=effort).points
+        assert widest / 20 < max(point.damped_radius_error) <= widest
+        for radius, error in zip(point.damped_radius, point.damped_radius_error, strict=True):
+            assert abs(radius - 0.4) <= error + 1e-4
+        assert point.jacobian_norm == pytest.approx(x.norm(dim=1).tolist(), rel=1e-2)
+
+
+def test_one_unstable_sample_is_found_on_its_row_alone():
+    model = Diagonal()
+    passes = rows_of_each_pass(model)
+    report = audit(model, rates(5, edge=0.98, top=1.002), **STABILITY)
+    assert 1 in passes
+    assert (report.verdict, finding(report, "unstable").samples) == ("fail", [5])
+    assert report.points[0].damped_radius[5] == pytest.approx(1.002, abs=1e-3)
+
+
+class StableAlone(Diagonal):
+    """One entry's rate grows with the batch. The entry rests at zero, so f(z) does not show it."""
+
+    def rates(self, x):
+        return torch.where(x > 0.999, x * (1 if len(x) == ROWS else 0.5), x)
+
+
+def test_a_sample_that_is_unstable_only_in_its_batch_still_fails():
+    model = StableAlone()
+    passes = rows_of_each_pass(model)
+    report = audit(model, rates(5, edge=0.98, top=1.002), **STABILITY)
+    assert 1 in passes
+    assert (report.verdict, finding(report, "unstable").samples) == ("fail", [5])
+
+
+class Context:
+    """Holds a model's inputs where no snapshot of its modules sees them."""
+
+
+class WithContext(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.context = Context()
+
+    def step(self, z):
+        return self.context.rates * z + (self.context.rates.abs() < 0.6)
+
+    def forward(self, x):
+        self.context.rates = x
+        return fixed_point(self.step, torch.zeros_like(x), CONFIG, batch_dims=1).z
+
+
+def test_a_pass_on_one_row_does_not_change_what_is_measured_next():
+    x = rates(5, edge=0.9, top=0.9)
+    (point,) = audit(WithContext(), x, effort="quick").points
+    assert not point.unmeasured
+    assert max(point.local_distance) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("settings", "subset"),
+    [({}, 8), ({"subset": 3}, 3), ({"strict": True}, 16), ({"effort": "quick"}, None)],
+)
+def test_the_subset_goes_by_the_work_and_the_report_states_it(settings, subset):
+    x = 0.4 * torch.rand(16, WIDTH)
+    x[11, 0] = 0.5
+    report = audit(Diagonal(), x, select=["path-dependent"], **settings)
+    assert report.provenance.subset == subset
+    if subset:
+        assert len(report.points[0].restarts.samples) == subset
+        assert 11 in report.points[0].restarts.samples
+
+
+def test_rounding_in_many_entries_does_not_keep_the_finishing_solve_going():
+    layer, calls = nn.Linear(32, 32), []
+    x = torch.randn(4, 1000, 32)
+
+    def f(z):
+        calls.append(len(z))
+        return torch.tanh(layer(z) + x)
+
+    config = SolverConfig("picard", max_iter=50, tol=5e-7, stop_mode="relative")
+    report = audit_fixed_point(f, torch.zeros_like(x), config, effort="quick")
+    assert report.verdict == "pass"
+    assert len(calls) < 200
