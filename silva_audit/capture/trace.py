@@ -79,7 +79,7 @@ class Trace:
 
     def norms(self, layout: Layout) -> Tensor:
         """Return the norms of the residual and of f(z), shaped (calls, 2, samples)."""
-        if layout is not self.layouts[-1]:
+        if layout is not self.layouts[-1] or len(self.layouts) == 1:
             return self._tables[self.layouts.index(layout)][: self._calls]
         return row_norms(self._tables[0][: self._calls])[..., None]
 

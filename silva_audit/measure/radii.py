@@ -54,7 +54,8 @@ class Radii(PointFields):
         both = super().merged(later)
         shown = tabled(by_sample(both.damped_radius, both.samples))
         shown += tabled(by_sample(both.residual, both.samples))
-        kept = [spectrum for spectrum in both.eigenvalues if spectrum.sample in shown]
+        spectra = {spectrum.sample: spectrum for spectrum in both.eigenvalues}
+        kept = [spectra[sample] for sample in dict.fromkeys(shown) if sample in spectra]
         return both.model_copy(update={"eigenvalues": kept})
 
 

@@ -89,14 +89,15 @@ class Ritz:
             wanted: Which samples to judge, (samples,) of bool.
             final: Whether the budget is spent. Each sample is then done, however wide its bar.
         """
-        value, top = gauge(self.values).max(1)
+        value, top, gap = self._witness(gauge)
         residual = self.residuals.gather(1, top[:, None])[:, 0]
         least_target = gauge.slope * self._noise + tolerances.LEAST_TARGET
         target = torch.maximum(gauge.target(value), least_target)
         forced = self._non_finite | final
         # The rest is costly, and cannot succeed while the residual alone exceeds the target.
-        rows = (wanted & ((gauge.slope * residual <= target) | forced)).nonzero().flatten()
+        rows = (wanted & ((gap + gauge.slope * residual <= target) | forced)).nonzero().flatten()
         value, top, residual, forced = value[rows], top[rows], residual[rows], forced[rows]
+        gap = gap[rows]
         if not len(rows):
             return rows, value, value
 
@@ -113,22 +114,36 @@ class Ritz:
         limit = (tolerances.FAR_LIMIT_FACTOR * value.abs() + 1).clamp(max=gauge.limit)
         levels = torch.stack((value + target, limit), 1)
         risk_at_bar, risk_at_limit = self._risks(gauge, rows, levels).T
-        is_eigenvalue = (gain * residual <= lower_share * target) | (residual <= noise)
+        is_eigenvalue = gap + gain * residual <= lower_share * target
+        is_eigenvalue |= (gap == 0) & (residual <= noise)
         none_past_bar = risk_at_bar <= gauge.risk_at_bar
         none_past_limit = (risk_at_limit <= gauge.risk_at_limit) | (value + target >= limit)
         done = (is_eigenvalue & none_past_bar & none_past_limit) | forced
 
         rows, value = rows[done], value[done]
         above = self._upper_bar(gauge, rows, value, target[done], none_past_bar[done])
-        below = self._displacement(gauge, rows, value, gain[done], residual[done])
+        below = gap[done] + self._displacement(gauge, rows, value, gain[done], residual[done])
         error = torch.maximum(below / lower_share[done], above) + rounding[done]
         lost = self._non_finite[rows]
         return rows, value.masked_fill(lost, math.nan), error.masked_fill(lost, math.inf)
 
+    def _witness(self, gauge: Gauge) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each sample's outermost value, the Ritz value that vouches for it, and their gap.
+
+        That is the outermost one itself. A coarse bar has room for one a little further in whose
+        residual is smaller, as at the crowded edge of a large spectrum there mostly is.
+        """
+        levels = gauge(self.values)
+        value, witness = levels.max(1)
+        if gauge.coarse:
+            witness = (levels - gauge.slope * self.residuals).argmax(1)
+        return value, witness, value - levels.gather(1, witness[:, None])[:, 0]
+
     def outer_sum(self, gauge: Gauge, count: int) -> Tensor:
         """Return the real part of the `count` outermost Ritz vectors' sum, (samples, size)."""
         outer = gauge(self.values).argsort(dim=1, descending=True, stable=True)[:, None, :count]
-        return self._vectors.take_along_dim(outer, dim=2).sum(2).real
+        vectors: Tensor = self._vectors.take_along_dim(outer, dim=2)
+        return vectors.sum(2).real
 
     def _condition(self, rows: Tensor, top: Tensor) -> Tensor:
         """Return the condition number in H of each of `rows`' Ritz value number `top`.

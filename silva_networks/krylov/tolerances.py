@@ -74,7 +74,7 @@ COARSE_RISK_AT_BAR = 0.03
 # the passes over the basis, which on a large state cost more than the products.
 COARSE_DEGREE = 3
 # Its basis length, the products between looks, and those after which a full search takes over.
-COARSE_CAPACITY = 20
+COARSE_CAPACITY = 40
 COARSE_STRIDE = 6
 COARSE_PRODUCTS = 600
 # A power's eigenvalues do not tell the map's. Those are found from a sum of this many outermost
