@@ -132,7 +132,7 @@ class Settings(_Table):
     waive: tuple[Waiver, ...] = ()
     points: dict[str, PointSettings] = {}
     effort: Literal["quick", "default", "thorough"] = "default"
-    subset: Count = 64
+    subset: Count | None = None
     mask: str | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     batch_size: Count | None = None
