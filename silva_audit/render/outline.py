@@ -41,6 +41,7 @@ _PLOTTED_POINTS = 16
 _LEADING_LOOPS = 3
 _NAMED_STAGE_SHARE = 0.02  # Of the audit's time.
 _NO_SOURCE = "Set `source` under `[tool.silva-audit.dataset]` in pyproject.toml."
+_COSTLY_CHECKS = "such as the gradient, and solves from other starting states"
 _NO_TERMS = "none: f is one function, not a sum of named branches"
 
 
@@ -199,6 +200,10 @@ class Outline:
         if quality:
             scored = f"{quality.metric}, on {count(quality.predictions, 'prediction')}"
             metric = "; ".join(filter(None, (scored, f"{quality.better} is better", quality.note)))
+        costly = None
+        if origin.subset is not None:
+            seen = "all" if origin.subset >= data.samples else f"the worst {origin.subset:,} of"
+            costly = f"{seen} {count(data.samples, 'sample')} ({_COSTLY_CHECKS})"
         rows = {
             "Model": "; ".join(filter(None, (origin.model.name, origin.model.note))),
             "Model SHA-256": origin.model.sha256,
@@ -208,6 +213,7 @@ class Outline:
             "Licence": None if data.synthetic else data.licence or "not given",
             "Split": None if data.synthetic else data.split or "not given",
             "Samples": f"{data.samples:,}",
+            "Costly checks": costly,
             "Metric": metric,
             "Run": f"seed {origin.seed}, {origin.dtype} on {origin.device}",
             "Versions": ", ".join(f"{name} {v}" for name, v in origin.versions.items()),

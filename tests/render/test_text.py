@@ -190,6 +190,15 @@ def test_the_longest_stages_are_named_with_their_times():
     assert "damped radius 6 s, forward pass 1 s, all else 0.6 s" in text
 
 
+def test_the_report_says_how_many_samples_got_the_costly_checks():
+    report = sample.healthy()
+    assert "Costly checks" not in markdown(report)
+    for subset, seen in ((3, "the worst 3 of 48"), (48, "all 48")):
+        provenance = report.provenance.model_copy(update={"subset": subset})
+        text = markdown(report.model_copy(update={"provenance": provenance}))
+        assert f"Costly checks: {seen} samples" in text
+
+
 def test_the_evidence_has_padding_training_precision_and_symmetries():
     text = markdown(sample.failing())
     for part in ("12 positions", "0.02 after 5 iterations", "bfloat16 | 0.03", "2 directions"):
