@@ -11,7 +11,7 @@ from . import DOCS, ROOT
 from .browser import take_picture
 from .samples import make_demo, run_page
 
-WIDTH, HEIGHT = 1000, 760
+WIDTH, HEIGHT = 1200, 800
 
 
 def refresh(page: Path) -> None:
