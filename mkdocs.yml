@@ -54,6 +54,7 @@ nav:
       - how-to/checkpoint.md
       - how-to/own-loop.md
       - how-to/fixed-depth.md
+      - how-to/transformers.md
       - how-to/labels.md
       - how-to/repair.md
       - how-to/training.md
