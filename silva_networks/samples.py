@@ -6,14 +6,49 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from . import tolerances
 
 
 def row_norms(rows: Tensor) -> Tensor:
     """Return the 2-norms along the last axis, in float64 so that extreme scales survive."""
-    norms: Tensor = torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float64)
+    norms: Tensor
+    if not _is_large_float32(rows):
+        norms = vector_norm(rows, dim=-1, dtype=torch.float64)
+        return norms
+    whole = rows.shape[-1] - rows.shape[-1] % tolerances.NORM_BLOCK
+    blocks = rows[..., :whole].unflatten(
+        -1, (whole // tolerances.NORM_BLOCK, tolerances.NORM_BLOCK)
+    )
+    parts = vector_norm(blocks, dim=-1), vector_norm(rows[..., whole:], dim=-1, keepdim=True)
+    norms = vector_norm(torch.cat(parts, -1), dim=-1, dtype=torch.float64)
+    extreme = ~_is_ordinary(norms.square())
+    if extreme.any():
+        norms[extreme] = vector_norm(rows[extreme], dim=-1, dtype=torch.float64)
     return norms
+
+
+def row_dots(a: Tensor, b: Tensor) -> Tensor:
+    """Return the inner products along the last axis, in float64 so that extreme scales survive."""
+    if not (_is_large_float32(a) and _is_large_float32(b)):
+        return (a.double() * b).sum(-1)
+    dots = (a * b).sum(-1).double()
+    extreme = ~_is_ordinary(dots.abs())
+    if extreme.any():
+        dots[extreme] = (a[extreme].double() * b[extreme]).sum(-1)
+    return dots
+
+
+def _is_large_float32(rows: Tensor) -> bool:
+    """Return whether to sum in float32 first, as a CPU would take longer to make a wide copy."""
+    is_large = rows.numel() >= tolerances.COSTLY_WIDENING
+    return is_large and rows.is_cpu and rows.dtype == torch.float32 and not rows.requires_grad
+
+
+def _is_ordinary(sums: Tensor) -> Tensor:
+    """Return which sums of float32 products cannot have overflowed, or lost to underflow."""
+    return (sums > tolerances.SMALLEST_FLOAT32_SUM) & (sums < math.inf)
 
 
 class Samples(ABC):
@@ -52,7 +87,7 @@ class Samples(ABC):
 
     def dots(self, a: Tensor, b: Tensor) -> Tensor:
         """Return each sample's inner product, (count,) in float64."""
-        return self.split(a.double() * b).sum(1)
+        return row_dots(self.split(a), self.split(b))
 
     @property
     def lopsided(self) -> bool:
@@ -141,7 +176,7 @@ class Grouped(Samples):
         return self._sum_by_sample(row_norms(self._slices(state)).square()).sqrt()
 
     def dots(self, a: Tensor, b: Tensor) -> Tensor:
-        return self._sum_by_sample(self._slices(a.double() * b).sum(1))
+        return self._sum_by_sample(row_dots(self._slices(a), self._slices(b)))
 
     def _slices(self, state: Tensor) -> Tensor:
         """Return the state as a matrix with a row for each slice."""

@@ -36,6 +36,15 @@ PADDING_FACTOR = 4
 # plus this many elements. Padding of a few megabytes is cheap, whatever its share.
 FREE_PADDING = 2**20
 
+# --- Norms and inner products ---
+
+# From this many elements on, a float64 copy costs more than a sum in float32 and a check of it.
+COSTLY_WIDENING = 2**16
+# Squares are summed in blocks of this many, whose rounding stays within an eps or two.
+NORM_BLOCK = 1024
+# Products below 1e-38 underflow. A billion of them are less than an eps of a sum above this.
+SMALLEST_FLOAT32_SUM = 1e-22
+
 # --- Sums over edges ---
 
 # Messages of up to this many elements stay in cache, where gather and scatter cost less than
