@@ -52,9 +52,8 @@ def summary(ratios: dict[bool, list[float]]) -> None:
     for tuned, values in ratios.items():
         if values:
             mean, name = statistics.geometric_mean(values), "Tuned" if tuned else "Never tuned"
-            print(
-                f"\n{name}: geometric mean {mean:.2f}x, least {min(values):.2f}x, of {len(values)}"
-            )
+            spread = f"median {statistics.median(values):.2f}x, least {min(values):.2f}x"
+            print(f"\n{name}: geometric mean {mean:.2f}x, {spread}, of {len(values)}")
 
 
 def chosen(cases: Iterable[Any], words: Iterable[str] | None = None) -> Sequence[Any]:

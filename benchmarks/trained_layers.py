@@ -18,19 +18,10 @@ def _mlp_point(width: int) -> nn.Module:
     return silva.SILVACortexLayer(64, width, state_network=network)
 
 
-def _convolutional_point(channels: int) -> nn.Module:
-    return silva.SILVACortexLayer(
-        input_encoder=nn.Sequential(nn.Unflatten(1, (1, 8, 8)), nn.Conv2d(1, channels, 3)),
-        state_network=nn.Conv2d(channels, channels, 3, padding=1),
-        normalize=False,
-    )
-
-
 BUILDERS: dict[str, Callable[[int], nn.Module]] = {
     "block": lambda width: silva.SILVAFixedPointBlock(64, width),
     "mlp": _mlp_point,
     "layer": lambda width: silva.SILVALayer(64, width, "none", "none", "linear"),
-    "conv": _convolutional_point,
 }
 
 
@@ -53,7 +44,6 @@ LAYER_CASES = [
     LayerCase("block", 160, False),
     LayerCase("mlp", 40, False),
     LayerCase("layer", 48, False),
-    LayerCase("conv", 4, False),
 ]
 
 
@@ -66,7 +56,7 @@ def trained(case: LayerCase) -> tuple[nn.Module, Tensor]:
     x = pixels.float() / 16
     torch.manual_seed(0)
     layer = BUILDERS[case.family](case.width)
-    model = nn.Sequential(layer, nn.Flatten(), nn.Linear(layer(x[:1]).numel(), 10))
+    model = nn.Sequential(layer, nn.Linear(case.width, 10))
     optimiser = torch.optim.Adam(model.parameters(), lr=3e-3)
     for _ in range(_TRAINING_STEPS):
         batch = torch.randint(len(x), (_TRAINING_BATCH,))
