@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from silva_networks.solvers import Update
 
 from .recorder import Recorder, State, listening_recorders
@@ -40,6 +42,8 @@ def mark(
         name: The point's name. Give each marked loop of a model its own.
     """
     for recorder in listening_recorders():
+        if torch.compiler.is_dynamo_compiling() and not recorder.wants_equilibrium:
+            continue  # A watch must not break a graph. Its search finds this mark.
         outside_compiler(
             _record,
             mark,

@@ -54,14 +54,20 @@ def outside_compiler(
         set_eval_frame(compiler)
 
 
-def keep_compiler_out() -> None:
-    """Have `torch.compile`, if it is loaded, run `outside_compiler` and our stand-ins as they are.
+def keep_compiler_out(*functions: Callable[..., Any]) -> None:
+    """Have `torch.compile`, if it is loaded, run these functions and our stand-ins as they are.
 
-    It may still trace through a stand-in as part of a graph, and then finds the plain method.
+    It may still trace through one as part of a graph, and then finds a stand-in's plain method.
     """
     if dynamo := sys.modules.get("torch._dynamo"):
         dynamo.decorators.skip(outside_compiler)
-        dynamo.eval_frame.skip_code(_stand_in(len, []).__code__)  # They all share one code.
+        for code in (_STAND_IN, *(function.__code__ for function in functions)):
+            dynamo.eval_frame.skip_code(code)
+
+
+def is_stand_in(function: object) -> bool:
+    """Return whether a function stands in for a method, or once did."""
+    return getattr(function, "__code__", None) is _STAND_IN
 
 
 _tapped: dict[tuple[type, str], tuple[list[Tap], Any]] = {}
@@ -118,3 +124,7 @@ def _stand_in(_method: Callable[..., Any], _taps: list[Tap]) -> Callable[..., An
     scope = getattr(_method, "__globals__", {})
     function = FunctionType(stand_in.__code__, scope, closure=stand_in.__closure__)
     return update_wrapper(function, _method)
+
+
+_STAND_IN = _stand_in(len, []).__code__
+"""The code that all stand-ins share."""

@@ -119,6 +119,36 @@ def test_lightning_ends_the_watch_when_training_raises(tmp_path):
     assert Net.forward is forward and len(callback.monitor.solves) == 4
 
 
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_lightning_under_ddp_does_not_repeat_the_training_step(tmp_path, has_hook):
+    """DDP sends it through `forward`. The group is this process alone."""
+
+    class Looping(Lit):
+        steps = 0
+
+        def forward(self, x):
+            z = x
+            for _ in range(12):
+                z = torch.tanh(self.net.body(z) + x)
+            return z
+
+        def training_step(self, x):
+            Looping.steps += 1
+            return self.forward(x).square().mean()
+
+    model, callback = Looping("unmarked"), for_lightning.WatchCallback(every=1)
+    model.net.head.requires_grad_(False)
+    if has_hook:
+        model.register_forward_hook(lambda *_: None)
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", world_size=1, rank=0)
+    try:
+        fit(tmp_path, "", [callback], epochs=1, model=model, strategy="ddp", devices=1)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert callback.monitor.failure is None and Looping.steps == 4
+    assert [solve.step for solve in callback.monitor.solves if solve.training] == [0, 1]
+
+
 class Regressor(Net):
     def forward(self, x, labels=None):
         output = super().forward(x)[:, 0]

@@ -84,6 +84,8 @@ def compiled_run(kind, compile_it, steps=3):
 
 @pytest.mark.parametrize("kind", ["torchdeq", "marked", "unmarked"])
 def test_a_compiled_model(kind):
+    if kind == "torchdeq" and torch.__version__ < "2.7":
+        pytest.skip("this torch cannot compile TorchDEQ, watched or not")
     monitor = compiled_run(kind, lambda model, compile_: compile_(model))
     assert len(radii(monitor)) == 2 and max(radii(monitor)) < 0.6
 
@@ -321,6 +323,7 @@ class Scriptable(nn.Module):
         return z
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_under_transforms_tracers_and_torchscript():
     model, x = Scriptable(), torch.randn(6, WIDTH)
     expected = model(x)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,8 +14,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ...capture.ended import EndedSolve
 from ...capture.equilibrium import Equilibrium
+from ...capture.marked import mark
 from ...capture.recorder import Recorder, listening_recorders
-from ...capture.taps import Original, Tap
+from ...capture.taps import Original, Tap, keep_compiler_out
 from ...report.point import Solver
 from ...runtime.call import Call
 from ...runtime.subject import Subject
@@ -97,6 +99,7 @@ class Watcher(Recorder):
     def _start(self, stack: ExitStack) -> None:
         self._caution, self._entries = Caution(self.model), Entries(self.model)
         self._meter = Meter(self, self._plan, self._caution)
+        keep_compiler_out(mark)
         stack.enter_context(self.listening(self._plan.adapters))
         stack.enter_context(self._entries.tapped(*self._taps))
         stack.enter_context(register_optimizer_step_post_hook(self._hear_update))
@@ -149,7 +152,10 @@ class Watcher(Recorder):
     ) -> Any:
         """Return the result of a module's call, which is searched first if that is due."""
         module = unwrapped(called)
-        if module not in self._entries or not self.is_active or self.is_solving:
+        is_entry = module in self._entries and not (
+            is_whole_call and self._entries.is_redirected(module)
+        )
+        if not is_entry or not self.is_active or self.is_solving:
             return run(called, *args, **kwargs)
         self._set_entered(True)
         try:
@@ -179,7 +185,8 @@ class Watcher(Recorder):
         if is_symbolic or any(map(nn.parameter.is_lazy, module.parameters())):
             self._clock.make_due(id(module))
             return None
-        entry, training = module if is_whole_call else module.forward, self.model.training
+        entry = module if is_whole_call else MethodType(type(module).forward, module)
+        training = self.model.training
         try:
             self._caution.inspect(module.forward)
             with self._caution.unnoticed():
