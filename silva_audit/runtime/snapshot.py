@@ -1,9 +1,9 @@
 """Remembering a model's state, to put it back or to see what changed."""
 
 import contextlib
-import copy
 import dis
 import functools
+import operator
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -29,7 +29,7 @@ class Attributes:
         ]
         # Every module has a dozen tables of hooks, which are nearly always empty and stay so.
         self._empty = [each for each in containers if not each]
-        self._filled = [(each, copy.copy(each)) for each in containers if each]
+        self._filled = [(each, _contents(each)) for each in containers if each]
 
     def restore(self) -> None:
         """Bind every attribute as it was, and give each container its contents back."""
@@ -39,11 +39,27 @@ class Attributes:
         for container in filter(None, self._empty):
             container.clear()
         for container, contents in self._filled:
-            container.clear()
-            if isinstance(container, list):
-                container.extend(contents)
-            else:
-                container.update(contents)
+            # One that is unchanged may refuse to be written to, as Hugging Face's outputs do.
+            now = _contents(container)
+            if len(now) != len(contents) or not all(map(operator.is_, now, contents)):
+                _refill(container, contents)
+
+
+def _contents(container: Any) -> list[Any]:
+    """Return a container's items. Those of a dict are its keys, followed by its values."""
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, list):
+        container.extend(contents)
+    elif isinstance(container, set):
+        container.update(contents)
+    else:
+        count = len(contents) // 2
+        for key, value in zip(contents[:count], contents[count:], strict=True):
+            container[key] = value
 
 
 def held_tensors(root: nn.Module) -> Iterator[tuple[str, str, Tensor]]:

@@ -356,3 +356,15 @@ def test_no_extra_call_talks_to_other_processes():
         torch.distributed.destroy_process_group()
     assert Averaging.sums == 10
     assert len(messages) == 1 and "talks to other processes" in messages[0]
+
+
+def test_an_attribute_that_refuses_to_be_written_to_is_left_whole():
+    class Frozen(dict):
+        def update(self, *args):
+            raise TypeError("frozen")
+
+    model = Net("marked", scaled(0.5))
+    model.config = Frozen(width=WIDTH)
+    with watch(model) as monitor:
+        train(model, 2)
+    assert monitor.failure is None and model.config == {"width": WIDTH}
