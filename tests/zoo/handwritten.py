@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from .parts import Cell, linear
+from .parts import Cell, linear, require_torchscript
 
 WIDTH = 10
 Map = Callable[[Any], Any]
@@ -290,6 +290,7 @@ class Geometric(Base):
     axis = None
 
     def __init__(self) -> None:
+        require_torchscript()  # PyG 2.8 cannot be imported without it.
         from torch_geometric.nn import GCNConv
 
         super().__init__()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from unittest import SkipTest
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +30,12 @@ class Specimen:
     def made(self) -> Built:
         torch.manual_seed(sum(self.name.encode()))
         return self.build()
+
+
+def require_torchscript() -> None:
+    """Skip the running test under a torch that has dropped TorchScript, as 2.16 has."""
+    if not hasattr(torch.jit, "script"):
+        raise SkipTest("this torch has no TorchScript")
 
 
 def linear(width: int, norm: float = 0.5) -> nn.Linear:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from ..parts import require_torchscript
 from .common import Style, attend, linear, radii_after, radius_after, wide, zeros
 
 
@@ -125,6 +126,7 @@ class MeanFieldCRF(nn.Module):
 
 def scripted_mean_field():
     """A damped loop inside TorchScript."""
+    require_torchscript()
     eager, x = MeanFieldCRF(), torch.randn(4, 6, 2)
     p = wide(eager)
     with warnings.catch_warnings(action="ignore"):
