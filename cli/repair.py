@@ -10,6 +10,7 @@ import typer
 
 from .options import Options, with_options
 from .output import guarded, say, show_paths
+from .paper import show_steps_for_several
 from .supervisor import abort
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ def repair(
                 print("The fine-tuning so far is saved; the same command resumes.", file=sys.stderr)
         say(str(result))
         show_paths(paths)
+        show_steps_for_several(options.format_names)
     nothing_failed = result.answers.held and result.training_samples_pass
     is_only_undecided = result.after.verdict == "inconclusive" and nothing_failed
     if not result.succeeded:

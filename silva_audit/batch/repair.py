@@ -11,10 +11,15 @@ from ..engine.repair.run import run_repair
 from ..errors import AuditError
 from ..load.rewrite import StoredModel
 from ..render.atomic import write_atomically
+from ..render.outdated import reports_on_disk
 from ..render.report import Report
+from ..render.stamp import move_report
 from ..runtime.progress import Progress
 from .destination import Destination, Inputs, stem_of
-from .job import Job, place_of
+from .job import Job
+from .lock import locked
+from .places import place_of
+from .same_model import solves_alike
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,10 @@ class RepairJob:
     @property
     def checkpoint(self) -> Path:
         """The file from which an interrupted repair goes on. A finished one deletes it."""
-        return self.folder / f".{stem_of(self.job.model)}.{place_of(self.job.model)}.repairing"
+        return (
+            self.folder
+            / f".{stem_of(self.job.model)}.{place_of(self.job.model, self.folder)}.repairing"
+        )
 
     def run(self, progress: Progress, give_up: Callable[[], object]) -> tuple[Repair, list[Path]]:
         """Return the repair and the files that were written. `give_up` is as for `Job.run`."""
@@ -47,20 +55,31 @@ class RepairJob:
                 trust=job.trust,
                 limits=job.settings.limits,
             )
+            if not all(solves_alike(opened, module) for module in stored.rebuilt):
+                raise AuditError(
+                    f"{job.model} holds a whole model that solves otherwise than the one that "
+                    "--model builds, and the new file would too. Pass --import in place of --model "
+                    "to repair the saved model, or save its state_dict() to repair the built one"
+                )
+            request = replace(
+                self.request,
+                checkpoint=self.checkpoint,
+                stores_settings=bool(stored.modules),
+                factory=(job.factory or "", *job.arguments),
+            )
             command = job.command.replace("silva-audit", "silva-audit repair", 1)
             repair = run_repair(
                 opened.subject,
                 opened.inputs,
                 opened.plan,
                 replace(opened.origin, command=" ".join([command, *self.request.flags])),
-                replace(
-                    self.request, checkpoint=self.checkpoint, stores_settings=bool(stored.modules)
-                ),
+                request,
                 labels=opened.labels,
                 baseline=opened.baseline,
                 progress=progress,
             )
-        repair, paths = self._write(repair, stored)
+        with locked(self.folder):
+            repair, paths = self._write(repair, stored)
         self.checkpoint.unlink(missing_ok=True)
         return repair, paths
 
@@ -73,7 +92,9 @@ class RepairJob:
         """Return where the reports go that are of the old model ("before") or of a new one."""
         model = self.job.model if outcome == "before" else self._model_path(outcome)
         stem = f"{stem_of(self.job.model)}.{outcome}"
-        return Destination(self.folder, stem, self.formats, self.inputs, place_of(model))
+        return Destination(
+            self.folder, stem, self.formats, self.inputs, place_of(model, self.folder)
+        )
 
     def _check_destinations(self) -> None:
         """Raise `AuditError` now if a file could not be written, rather than waste a repair."""
@@ -96,35 +117,44 @@ class RepairJob:
             notes.append(f"{self._model_path('repaired').name} is from an earlier run.")
         if repair.changes and not stored.modules:
             notes.append("A file of weights holds no solver settings, so make that edit yourself.")
-        if self.job.factory and repair.weights:
-            notes.append("It was judged as --model builds it, so load the new file in that way.")
         if repair.succeeded or repair.weights or repair.changes:
             for module in stored.modules:
                 repair.apply(module)
             path, new = self._model_path(outcome), stored.rewritten(repair.weights)
-            notes += _keep_earlier(path, new.content)
+            notes += self._keep_earlier(outcome, new.content)
             write_atomically({path: new.content})
             # The report holds only with the edits that the new file could not take.
             edits = [] if stored.modules else [f"only if you {e}" for e in repair.edits.values()]
-            repair = replace(repair, after=_as_report_of(path, new.content, repair.after, edits))
+            repair = replace(
+                repair, after=self._as_report_of(path, new.content, repair.after, edits)
+            )
             paths, notes = [path, *self._reports(outcome).write(repair.after)], notes + new.notes
         return replace(repair, notes=notes), paths + self._reports("before").write(repair.before)
 
+    def _keep_earlier(self, outcome: str, content: bytes) -> list[str]:
+        """Rename another model that has the new one's path, with its reports. Return a note on it.
 
-def _keep_earlier(path: Path, content: bytes) -> list[str]:
-    """Rename another model that has this path, as one of the same stem may. Return a note on it."""
-    if not path.exists() or (earlier := path.read_bytes()) == content:
-        return []
-    kept = path.with_stem(f"{path.stem}.{hashlib.sha256(earlier).hexdigest()[:8]}")
-    path.replace(kept)
-    return [f"The earlier {path.name} is kept as {kept.name}."]
+        It may be an earlier repair of this model, or that of a namesake.
+        """
+        path = self._model_path(outcome)
+        if not path.exists() or (earlier := path.read_bytes()) == content:
+            return []
+        kept = f"{outcome}.{hashlib.sha256(earlier).hexdigest()[:8]}"
+        path.replace(self._model_path(kept))
+        for report in reports_on_disk(self.folder, self._reports(outcome).stem):
+            if report not in self.inputs:
+                move_report(report, report.with_stem(self._reports(kept).stem))
+        return [
+            f"The earlier {path.name} is kept as {self._model_path(kept).name}, with its reports."
+        ]
 
-
-def _as_report_of(path: Path, content: bytes, report: Report, conditions: list[str]) -> Report:
-    """Return a report that names the new file as its model, under these conditions."""
-    digest = hashlib.sha256(content).hexdigest()
-    note = "; ".join(filter(None, (report.provenance.model.note, *conditions))) or None
-    names = {"name": path.name, "sha256": digest, "place": place_of(path), "note": note}
-    source = report.provenance.model.model_copy(update=names)
-    provenance = report.provenance.model_copy(update={"model": source})
-    return report.model_copy(update={"provenance": provenance})
+    def _as_report_of(
+        self, path: Path, content: bytes, report: Report, conditions: list[str]
+    ) -> Report:
+        """Return a report that names the new file as its model, under these conditions."""
+        digest, place = hashlib.sha256(content).hexdigest(), place_of(path, self.folder)
+        note = "; ".join(filter(None, (report.provenance.model.note, *conditions))) or None
+        names = {"name": path.name, "sha256": digest, "place": place, "note": note}
+        source = report.provenance.model.model_copy(update=names)
+        provenance = report.provenance.model_copy(update={"model": source})
+        return report.model_copy(update={"provenance": provenance})

@@ -48,6 +48,7 @@ class StoredModel:
 
     Attributes:
         modules: the saved modules that are this model. A file of weights has none.
+        rebuilt: in their place, the saved modules whose weights went into the `factory`'s model.
     """
 
     def __init__(
@@ -72,6 +73,7 @@ class StoredModel:
                 find = self._noting(_own_code(factory, imports))
                 self._saved = read_checkpoint(path, self._kind, find, limits, trust=trust)
         self.modules: list[nn.Module] = []
+        self.rebuilt: list[nn.Module] = []
         self._copies: list[dict[int, list[Tensor]]] = []
         for _, entry in entries(self._saved):
             is_module = isinstance(entry, nn.Module)
@@ -79,6 +81,8 @@ class StoredModel:
             self._copies += copies
             if copies and is_module and factory is None:
                 self.modules.append(unwrapped(entry))
+            elif copies and is_module:
+                self.rebuilt.append(unwrapped(entry))
 
     def rewritten(self, weights: Mapping[str, Tensor]) -> Rewritten:
         """Return the file with new values for these parameters, and `modules` as they now are."""

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from silva_audit import audit, audit_fixed_point, mark
-from silva_audit.engine.advice import apply_advice
+from silva_audit.capture.own_solver.attributes import set_attributes
 from silva_audit.report.document import FIXED_POINT_RULES
 from silva_networks import SolverConfig, fixed_point
 from tests.audit.reading import complaints, finding
@@ -21,6 +21,11 @@ from tests.zoo.styles.solvers import anderson
 def pasted(point):
     assert point.advice.verified
     return eval(point.advice.config, {"SolverConfig": SolverConfig})
+
+
+def apply_advice(model, advice):
+    """Set the attributes that hold `advice.change`. Returns the function that undoes it."""
+    return set_attributes(model, {advice.attributes[k]: v for k, v in advice.change.items()})
 
 
 CURABLE = {
@@ -152,9 +157,9 @@ def test_the_change_has_the_models_own_names_and_can_be_applied_and_undone(build
     model, x = build().eval(), torch.randn(6, 8)
     before, advice = model(x), advised(model, x).points[0].advice
     assert advice.change.keys() == names and edit in advice.edit
-    applied = apply_advice(model, advice)
-    assert not applied.unset and advised(model, x).verdict == "pass"
-    applied.undo()
+    undo = apply_advice(model, advice)
+    assert advised(model, x).verdict == "pass"
+    undo()
     assert torch.equal(model(x), before)
 
 
@@ -170,7 +175,7 @@ def test_a_solver_function_is_advised_in_its_keywords_with_the_metric_and_the_co
     advice = report.points[0].advice
     assert advice.change.keys() == {"rounds"} and not advice.replaces_solver
     assert (advice.own_metric, advice.own_calls) == (report.quality.value, 4)
-    assert apply_advice(model, advice).unset == ["rounds"]
+    assert "rounds" not in advice.attributes
     options |= advice.change
     calls.clear()
     errors = torch.cat([model(rows) for rows in x.split(3)]) - labels
@@ -230,5 +235,6 @@ def test_an_inline_accelerated_solver_gets_more_steps_before_it_is_replaced():
     model, x = InlineSecant(None, steps=4), torch.randn(6, 6)
     model.body = with_eigenvalues(6, 0.8)
     advice = advised(model, x).points[0].advice
-    assert advice.change.keys() == {"steps"} and not apply_advice(model, advice).unset
+    assert advice.change.keys() == {"steps"}
+    apply_advice(model, advice)
     assert advised(model, x).verdict == "pass"

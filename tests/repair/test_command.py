@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from silva_audit.engine.repair import rounds
+from silva_audit.engine.repair.tuning import Round
 from silva_audit.load import load_model
 from silva_audit.load.rewrite import StoredModel
 from silva_audit.settings import Limits
@@ -54,6 +54,16 @@ def test_a_whole_model_keeps_its_new_settings_and_a_file_of_weights_says_that_it
     assert code == 0 and "max_iter" in out and "make that edit yourself" in out
 
 
+def test_a_whole_model_is_repaired_under_a_factory_only_if_that_builds_the_same():
+    flags = ("--model", FACTORY, "--data", "x.pt", *FLAGS)
+    torch.save(slow.Silva(steps=5), "other.pt")
+    assert run("repair", "other.pt", *flags).refused("solves otherwise", "--import")
+    torch.save(slow.Silva().eval(), "same.pt")
+    assert run("repair", "same.pt", *flags).code == 0
+    model = torch.load("reports/same.repaired.pt", weights_only=False)
+    assert slow.worst_residual(model, slow.rows(seed=2)) < 1e-3
+
+
 def test_a_repair_that_falls_short_exits_with_1_and_is_named_an_attempt():
     torch.save(slow.Silva().state_dict(), "m.pt")
     flags = ("--model", FACTORY, "--data", "x.pt", "--rounds", 1, "--max-residual", 2e-6)
@@ -64,14 +74,14 @@ def test_a_repair_that_falls_short_exits_with_1_and_is_named_an_attempt():
 
 def test_an_interrupted_command_resumes(monkeypatch):
     def interrupted(*arguments):
-        yield from fine_tune(*arguments)
+        yield from run_round(*arguments)
         raise KeyboardInterrupt
 
-    fine_tune = rounds.fine_tune
+    run_round = Round.run
     torch.save(slow.Silva().state_dict(), "m.pt")
     command = ("repair", "m.pt", "--model", FACTORY, "--data", "x.pt", *FLAGS)
     with monkeypatch.context() as patch:
-        patch.setattr(rounds, "fine_tune", interrupted)
+        patch.setattr(Round, "run", interrupted)
         code, _, err = run(*command)
     assert code == 130 and "the same command resumes" in err and len(names()) == 1
     code, out, _ = run(*command)
@@ -140,3 +150,6 @@ def test_two_models_of_one_name_both_keep_their_repairs():
         written.add(Path("reports/best.repaired.pt").read_bytes())
     assert len(written) == 2
     assert {path.read_bytes() for path in Path("reports").glob("*.pt")} == written
+    for path in Path("reports").glob("*.pt"):
+        model = report(path.with_suffix(".json"))["provenance"]["model"]
+        assert model["sha256"] == hashlib.sha256(path.read_bytes()).hexdigest()

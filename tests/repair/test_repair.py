@@ -10,9 +10,11 @@ from torch.utils.data import DataLoader, TensorDataset
 from silva_audit import AuditError, Settings, repair
 from silva_audit.capture.runner import Runner
 from silva_audit.engine.plan import make_plan
-from silva_audit.engine.repair import rounds, run
+from silva_audit.engine.repair import run, tolerances
+from silva_audit.engine.repair.blends import blend_of
 from silva_audit.engine.repair.comparison import compare
 from silva_audit.engine.repair.observation import observe
+from silva_audit.engine.repair.tuning import Round
 from silva_audit.runtime.call import Call
 from silva_audit.runtime.subject import Subject
 from tests.repair import slow
@@ -54,7 +56,8 @@ def test_fine_tuning_makes_unseen_samples_converge_with_the_same_answers(build, 
     result.apply(model)
     assert {name for name in changed(model, before) if "bias" not in name} == tuned
     assert worst_residual(model, UNSEEN) < 1e-3
-    assert (model(UNSEEN) - answers).square().mean() < 0.05 * answers.var()
+    assert (model(UNSEEN) - answers).square().mean() < 0.01 * answers.var()
+    assert max(result.after.points[0].damped_radius) > 0.2, "0.35 suffices, so it overshot"
 
 
 def test_the_held_out_samples_are_never_trained_on(monkeypatch):
@@ -149,6 +152,41 @@ def test_a_random_transition_is_named_as_a_fault_of_the_code():
     assert not result.succeeded and not result.weights and "edit the code" in str(result)
 
 
+@pytest.mark.parametrize(
+    ("layer", "rule"),
+    [(nn.Dropout(0.5), "random-transition"), (nn.BatchNorm1d(slow.WIDTH), "stateful-transition")],
+)
+def test_a_fault_that_shows_only_in_train_mode_gets_its_remedy_and_no_tuning(layer, rule):
+    model = slow.Silva()
+    model.point.state_network.append(layer)
+    result = repair(model, rows(), effort="quick")
+    assert not result.succeeded and not result.steps
+    assert f"No setting or weight cures {rule}, so none was tried. Replace it" in str(result)
+
+
+def test_advice_is_not_called_unused_for_a_solver_that_was_changed():
+    result = repair(slow.Silva(steps=6), rows(), max_steps=8, **RULES)
+    assert result.succeeded and result.weights and result.changes["point"]["max_iter"] == 8
+    assert "Changed the solver" in str(result) and "not done" not in str(result)
+
+
+def test_a_pass_without_room_says_so():
+    limit = 1.1 * worst_residual(slow.Silva(), rows())
+    result = repair(slow.Silva(), rows(), max_residual=limit, rounds=0, **RULES)
+    assert result.succeeded and "little room" in str(result)
+    assert "little room" not in str(repair(slow.Silva(steps=60), rows(), **RULES))
+
+
+def test_blends_differ_from_their_rows_and_stay_within_each_features_range():
+    x, mask = rows().exp(), torch.ones(100, 3, dtype=torch.bool)
+    x[0, 0] = float("nan")
+    blend, same_mask = blend_of(Call((x, mask))).args
+    assert (
+        same_mask is mask and blend.isnan().sum() == 1 and (blend != x)[:, 1:].float().mean() > 0.9
+    )
+    assert (blend[:, 1:] >= x[:, 1:].amin(0)).all() and (blend[:, 1:] <= x[:, 1:].amax(0)).all()
+
+
 def test_a_loader_is_split_by_its_batches_and_its_labels_are_scored():
     model, x = slow.Silva().requires_grad_(False), rows(100)
     loader = DataLoader(TensorDataset(x, model(x).argmax(1)), batch_size=10)
@@ -162,36 +200,44 @@ def test_graphs_are_held_out_whole(count, nodes, judged):
     model = slow.OnGraphs()
     result = repair(model, rings(count, nodes), **RULES)
     assert result.succeeded and len(result.after.samples) == judged
-    assert ("altered copies" in str(result)) == (count == 1)
+    assert result.is_for_one_sample == (count == 1) == ("no other is shown" in str(result))
+    assert str(result).startswith("REPAIRED FOR THIS ONE SAMPLE" if count == 1 else "REPAIRED:")
     unseen = rings(count, nodes, seed=2)[:2]
     assert worst_residual(model, *unseen) > 2e-3
     result.apply(model)
     assert worst_residual(model, *unseen) < 1e-3
 
 
-def test_an_interrupted_repair_leaves_the_model_and_goes_on_from_its_checkpoint(
-    monkeypatch, tmp_path
+@pytest.mark.parametrize("last_step", [15, 35])
+def test_an_interrupted_repair_leaves_the_model_and_resumes_to_the_very_same_weights(
+    monkeypatch, tmp_path, last_step
 ):
-    fine_tune, starts = rounds.fine_tune, []
+    """It is stopped in the middle of a step, of the first round or the second."""
+    choices = {"checkpoint": tmp_path / "progress", "rounds": 2, "allowed_loss": 0.5, **RULES}
+    monkeypatch.setattr(
+        tolerances, "SAFE_LOSS_SHARE", -1
+    )  # No round is good enough to be the last.
+    monkeypatch.setattr(tolerances, "ROUND_STEPS", 20)
+    uninterrupted = repair(slow.Silva(), rows(), **choices | {"checkpoint": None})
+    update, steps = Round._update_model, []
 
-    def interrupted_once(*arguments):
-        starts.append(arguments[-1])
-        for done in fine_tune(*arguments):
-            yield done
-            if done == 25 and len(starts) == 1:
-                raise KeyboardInterrupt
+    def interrupted_once(self):
+        update(self)
+        steps.append(self.steps)
+        if len(steps) == last_step:
+            raise KeyboardInterrupt
 
-    monkeypatch.setattr(rounds, "fine_tune", interrupted_once)
-    model, path = slow.Silva(), tmp_path / "progress"
+    monkeypatch.setattr(Round, "_update_model", interrupted_once)
+    model = slow.Silva()
     before = weights(model)
     with pytest.raises(KeyboardInterrupt):
-        repair(model, rows(), checkpoint=path, **RULES)
+        repair(model, rows(), **choices)
     assert not changed(model, before) and model.training
-    result = repair(model, rows(), checkpoint=path, **RULES)
-    assert starts[:2] == [0, 25] and result.succeeded and "interrupted" in str(result)
-    del starts[1:]
-    repair(model, rows(seed=3), checkpoint=path, rounds=1, **RULES)
-    assert starts == [0, 0], "a checkpoint of other data was used"
+    result = repair(model, rows(), **choices)
+    assert steps[last_step] == 10 and result.steps == 40 and "interrupted" in str(result)
+    torch.testing.assert_close(result.weights, uninterrupted.weights, rtol=0, atol=0)
+    other = repair(model, rows(seed=3), **choices | {"rounds": 0})
+    assert not other.weights, "a checkpoint of other data was used"
 
 
 @pytest.mark.parametrize(

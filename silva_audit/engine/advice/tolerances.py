@@ -25,7 +25,7 @@ FEW_SAMPLES = 0.05
 # The state has collapsed if the samples end this share as far apart as they began. It is the limit
 # of the distance, at which a solve towards one point for all inputs would be stopped.
 COLLAPSED_SPREAD = 1e-2
-# The weight of `convergence_penalty` that the remedies give; see docs/repair.md.
+# The weight of `convergence_penalty` that the remedies give; see docs/reliability.md.
 PENALTY_WEIGHT = 0.02
 # A residual is clearly smaller than another below this share of it.
 CLEAR_GAIN = 0.5

@@ -1,39 +1,38 @@
 """How far the fine-tuning has come, kept in a file so that an interrupted repair can go on."""
 
-import hashlib
 import io
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...errors import AuditError, describe
 from ...render.atomic import write_atomically
-from . import tolerances as tol
+from .steering import Steering
 
 
-@dataclass
+@dataclass(frozen=True)
 class Checkpoint:
-    """The state of the rounds.
+    """The state of the rounds. It is replaced whole, so that no interruption finds it half made.
 
     Attributes:
         digest: stands for the model and the training samples that this belongs to.
-        rounds, steps: the rounds that are done, and the steps of the next that are.
-        penalty_weight: that of the next round.
-        points: the points that are being tuned.
-        weights: the tuned parameters as they are now, by name.
+        rounds: the rounds that are done.
+        steering, points, weights: how the next round starts, the points that it tunes, and their
+            parameters by name.
+        unfinished: what `Round.saved` has kept of that round, if it has begun.
         best_weights, best_rank: those after the best round so far, and its `Check.rank`.
         is_finished: whether the last round left nothing to improve.
     """
 
     digest: str
     rounds: int = 0
-    steps: int = 0
-    penalty_weight: float = tol.PENALTY_WEIGHT
-    points: list[str] = field(default_factory=list)
+    steering: Steering = field(default_factory=Steering)
+    points: tuple[str, ...] = ()
     weights: dict[str, Tensor] = field(default_factory=dict)
+    unfinished: dict[str, Any] | None = None
     best_weights: dict[str, Tensor] = field(default_factory=dict)
     best_rank: tuple[float, ...] | None = None
     is_finished: bool = False
@@ -44,28 +43,19 @@ class Checkpoint:
         if path is None or not path.exists():
             return cls(digest)
         try:
-            saved = cls(**torch.load(path, "cpu", weights_only=True))
+            saved = torch.load(path, "cpu", weights_only=True)
+            if saved["digest"] != digest:
+                return cls(digest)
+            return cls(**saved | {"steering": Steering(**saved["steering"])})
         except Exception as error:
             raise AuditError(
                 f"{path} is not the checkpoint of a repair ({describe(error)}); delete it, or "
                 "name another file"
             ) from None
-        return saved if saved.digest == digest else cls(digest)
 
     def save(self, path: Path | None) -> None:
         """Write this to a file, if there is one."""
         if path is not None:
             content = io.BytesIO()
-            torch.save(vars(self), content)
+            torch.save(vars(self) | {"steering": asdict(self.steering)}, content)
             write_atomically({path: content.getvalue()})
-
-
-def digest_of(tensors: Iterable[Tensor], choices: object) -> str:
-    """Return the SHA-256 of the values of these tensors, and of the `repr` of `choices`."""
-    digest = hashlib.sha256(repr(choices).encode())
-    for tensor in tensors:
-        values = (
-            tensor if tensor.layout == torch.strided else tensor.to_sparse().coalesce().values()
-        )
-        digest.update(values.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-    return digest.hexdigest()

@@ -63,6 +63,14 @@ class Observation:
         return max((solve.severity for solve in self.solves.values()), default=0.0)
 
 
+@dataclass(frozen=True)
+class Lesson:
+    """One batch to train on: how the model solved it before the repair, and most recently."""
+
+    first: Observation
+    latest: Observation
+
+
 def observe(runner: Runner, call: Call, plan: Plan) -> Observation:
     """Return what the model's own solvers make of a batch. The model is left as it was."""
     with runner.subject.borrowed(None):

@@ -16,7 +16,7 @@ from ...plugins import Plugin, as_plugins
 from ...runtime.call import Call
 from ...runtime.subject import Subject
 from . import tolerances as tol
-from .tuning import stand_in_damping
+from .loss import stand_in_damping
 
 
 class Penalty(Recorder):

@@ -15,6 +15,7 @@ class Request:
     Attributes:
         stores_settings: whether solver settings will travel with the repaired model. They do not
             in a file of weights.
+        factory: the words that say how the model was built. A checkpoint holds only for the same.
     """
 
     max_steps: int | None = None
@@ -22,6 +23,7 @@ class Request:
     rounds: int = tol.ROUNDS
     checkpoint: Path | None = None
     stores_settings: bool = True
+    factory: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.max_steps is not None and not _is_at_least(self.max_steps, int, 2):

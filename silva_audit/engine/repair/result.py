@@ -31,6 +31,8 @@ class Repair:
         steps: the steps of fine-tuning that were taken.
         training_samples_pass: whether the other samples reach their fixed points too. That shows
             little, but one that does not is a known failure.
+        is_for_one_sample: whether the data was a single sample, such as one graph. The result then
+            says nothing of any other.
         seconds: how long the repair took.
         notes: what else is worth knowing, such as why the repair could not do more.
     """
@@ -43,6 +45,7 @@ class Repair:
     edits: Mapping[str, str] = field(default_factory=dict)
     steps: int = 0
     training_samples_pass: bool = True
+    is_for_one_sample: bool = False
     seconds: float = 0.0
     notes: Sequence[str] = ()
     _attributes: Mapping[str, Any] = field(default_factory=dict)

@@ -1,23 +1,26 @@
 """Rounds of fine-tuning, until the training samples pass with room to spare.
 
-A round is 300 steps of Adam in eval mode, aimed at 3% of `max-residual`. The penalty's weight rises
-after a round that does not converge, and falls after one that loses answers. The best round is
-kept. An accelerated solver is trained as plain steps damped by 0.7, and judged as itself.
+A round is 300 steps of Adam in eval mode, on the training samples and on new blends of them. The
+model's own solver is then checked, also on blends that were never trained on. The next round takes
+smaller steps, and aims lower if the margin is too small. The best round is kept.
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
 from ...report.wording import listed
+from ...runtime.exact_digest import exact_digest
 from . import tolerances as tol
-from .checkpoint import Checkpoint, digest_of
+from .checkpoint import Checkpoint
 from .checks import Check, Checker
+from .loss import Aim, aim_of
 from .parameters import Weights, weights_by_point
 from .request import Request
-from .tuning import Aim, Lesson, Untrainable, aim_of, fine_tune
+from .steering import Steering
+from .tuning import Round, Untrainable
 
 
 @dataclass(frozen=True)
@@ -29,32 +32,34 @@ class Tuned:
     steps: int = 0
     passes: bool = True
     """Whether the training samples pass with them."""
+    is_marginal: bool = False
+    """Whether they, or blends of them, come so near the limit that unseen samples may miss it."""
     notes: list[str] = field(default_factory=list)
 
 
 def tune_in_rounds(checker: Checker, points: Collection[str], request: Request) -> Tuned:
     """Fine-tune these points, and any that fail later, and leave the best weights in the model."""
     rounds = _Rounds(checker, request)
-    state = rounds.state
     notes = []
-    if state.weights:
+    if rounds.state.rounds or rounds.state.unfinished:
         notes.append("It went on from the checkpoint of an interrupted repair.")
-    if fixed := [name for name in points if not rounds.can_tune(name)]:
+    else:
+        rounds.state = replace(rounds.state, points=rounds.tunable(points))
+    if fixed := set(points).difference(rounds.tunable(points)):
         notes.append(f"The f of {listed(sorted(fixed))} has no parameter that a gradient reaches.")
-    rounds.include(points)
     try:
-        while state.points and state.rounds < request.rounds and not state.is_finished:
+        while rounds.goes_on:
             rounds.run_one()
-            state.save(request.checkpoint)
+            rounds.state.save(request.checkpoint)
     except Untrainable as error:
         notes.append(f"The fine-tuning stopped, as the model failed under autograd: {error}.")
     except BaseException:
-        state.save(request.checkpoint)
+        rounds.state.save(request.checkpoint)
         raise
-    root = checker.runner.subject.root
-    set_weights(root, rounds.originals | state.best_weights)
-    passes = state.best_rank is not None and not state.best_rank[0]
-    return Tuned(state.best_weights, state.rounds * tol.ROUND_STEPS, passes, notes)
+    state = rounds.state
+    set_weights(checker.runner.subject.root, rounds.originals | state.best_weights)
+    fails, _, is_marginal, _ = map(bool, state.best_rank or (True,) * 4)
+    return Tuned(state.best_weights, state.rounds * tol.ROUND_STEPS, not fails, is_marginal, notes)
 
 
 def set_weights(root: nn.Module, weights: Mapping[str, Tensor]) -> None:
@@ -80,57 +85,64 @@ class _Rounds:
         self.originals = self._copies(names)
         tensors = [*self._root.parameters(), *(t for o in checker.first for t in o.call.tensors)]
         settings = checker.plan.settings.model_dump_json(exclude={"timeout"})
-        choices = (sorted(checker.budgets.items()), settings, request.allowed_loss)
-        self.state = Checkpoint.load(request.checkpoint, digest_of(tensors, choices))
+        choices = (sorted(checker.budgets.items()), settings, request.allowed_loss, request.factory)
+        self.state = Checkpoint.load(request.checkpoint, exact_digest([*tensors, choices]))
         set_weights(self._root, self.state.weights)
 
-    def can_tune(self, point: str) -> bool:
-        """Return whether a point's f has parameters."""
-        return point in self._solves and point in self._weights and bool(self._weights[point].names)
+    @property
+    def goes_on(self) -> bool:
+        """Whether another round is needed, and allowed."""
+        state = self.state
+        return bool(state.points) and not state.is_finished and state.rounds < self._request.rounds
 
-    def include(self, points: Collection[str]) -> None:
-        """Tune these points too from now on, as far as they can be."""
-        self.state.points = sorted({*self.state.points, *filter(self.can_tune, points)})
+    def tunable(self, points: Collection[str]) -> tuple[str, ...]:
+        """Return those of the points whose f has parameters."""
+        known = self._solves.keys() & self._weights.keys() & set(points)
+        return tuple(sorted(name for name in known if self._weights[name].names))
 
     def run_one(self) -> None:
         """Run a round, or the rest of one, and check the result."""
         state, checker = self.state, self._checker
         aims = {name: self._aim(name) for name in state.points}
-        names = {name for aim in aims.values() for name in aim.weights.names}
+        # An f that is captured once holds its stimulus, which a tuned point may have fed.
         is_captured_once = any(not self._solves[name].shortcut for name in aims)
-        if state.weights and len(self._solves) > 1 and is_captured_once:
-            checker.refresh()  # Such an f holds its stimulus, which a tuned point may have fed.
+        is_stale = bool(state.weights) and len(self._solves) > 1 and is_captured_once
+        seed = checker.seed_of_round(state.rounds)
         lessons = [
-            Lesson(first, latest)
-            for first, latest in zip(checker.first, checker.latest, strict=True)
-            if aims.keys() & latest.solves.keys()  # A point may be solved for some batches only.
+            lesson
+            for lesson in checker.lessons(seed, is_stale)
+            if aims.keys() & lesson.latest.solves.keys()  # Some batches may not solve a point.
         ]
+        tuning = Round(checker.runner, aims, state.steering)
+        if state.unfinished:
+            tuning.resume(state.unfinished)
         stage = f"Fine-tuning, round {state.rounds + 1} of at most {self._request.rounds}"
-        steps = fine_tune(checker.runner, lessons, aims, state.penalty_weight, state.steps)
-        try:
-            for done in steps:
-                state.steps = done
-                checker.progress(stage, done, tol.ROUND_STEPS)
-        finally:
-            state.weights = self._copies(names)
-        self._conclude(checker.check())
+        for done in tuning.run(lessons, seed):
+            if done % tol.STEPS_BETWEEN_SAVES == 0:
+                self.state = replace(state, unfinished=tuning.saved())
+            checker.progress(stage, done, tol.ROUND_STEPS)
+        weights = self._copies({name for aim in aims.values() for name in aim.weights.names})
+        self.state = self._concluded(weights, tuning.steering, checker.check(with_blends=True))
 
-    def _conclude(self, check: Check) -> None:
-        """Keep the round's weights if they are the best so far, and set up the next round."""
+    def _concluded(
+        self, weights: dict[str, Tensor], steering: Steering, check: Check
+    ) -> Checkpoint:
+        """Return the state after a round that ended on these weights."""
         state = self.state
         if state.best_rank is None or check.rank < state.best_rank:
-            state.best_weights, state.best_rank = state.weights, check.rank
-        unsafe = list(
-            filter(self.can_tune, (check.failing - check.stopping_early) | check.marginal)
+            state = replace(state, best_weights=weights, best_rank=check.rank)
+        unsafe = self.tunable((check.failing - check.stopping_early) | check.marginal)
+        # More margin would cost yet more answers, so a pass that has lost them gets none.
+        needs_margin = bool(unsafe) and (bool(check.failing) or check.answers.held)
+        return replace(
+            state,
+            rounds=state.rounds + 1,
+            steering=steering.for_next_round(needs_margin),
+            points=self.tunable({*state.points, *unsafe}),
+            weights=weights,
+            unfinished=None,
+            is_finished=not unsafe and check.keeps_answers_safely,
         )
-        self.include(unsafe)
-        if not unsafe and check.keeps_answers_safely:
-            state.is_finished = True
-        elif unsafe:
-            state.penalty_weight *= tol.PENALTY_GROWTH
-        else:
-            state.penalty_weight /= tol.PENALTY_FALL
-        state.rounds, state.steps = state.rounds + 1, 0
 
     def _aim(self, point: str) -> Aim:
         return aim_of(self._solves[point], self._checker.budgets[point], self._weights[point])

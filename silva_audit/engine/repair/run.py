@@ -75,6 +75,7 @@ def run_repair(
         if tuned.weights or solvers.changes:
             after = audit(progress=as_stage(progress, "Auditing the repaired model"))
             later = [observe(runner, call, plan) for call in split.held_out]
+        is_marginal = tuned.is_marginal or bool(checker.marginal(later))
     repair = Repair(
         before,
         after,
@@ -84,11 +85,13 @@ def run_repair(
         edits=solvers.edits,
         steps=tuned.steps,
         training_samples_pass=tuned.passes or split.is_made_up,
+        is_for_one_sample=split.is_made_up,
         seconds=round(time.perf_counter() - began, 2),
         _attributes=solvers.attributes,
         _adapters=plan.adapters,
     )
-    return replace(repair, notes=[*solvers.notes, *tuned.notes, *_next_steps(repair)])
+    ending = _limits(repair, is_marginal) if repair.succeeded else _next_steps(repair)
+    return replace(repair, notes=[*solvers.notes, *tuned.notes, *ending])
 
 
 def _can_judge_tuning(before: Report) -> bool:
@@ -128,7 +131,7 @@ def _cure(
         return replace(tuned, passes=not check.failing)
     if not tuned.passes:
         # A transition that now contracts may need only a tighter stop.
-        return replace(tuned, passes=settings.try_advice())
+        return replace(tuned, passes=settings.try_advice(), is_marginal=False)
     return tuned
 
 
@@ -145,6 +148,13 @@ def _obstacle(before: Report) -> str | None:
                 "No setting or weight cures that: edit the code as the audit's remedy says, and "
                 "repair again."
             )
+    faults = [f for f in before.findings if f.status == "fail" and f.rule in _FAULTS_OF_THE_CODE]
+    if faults:
+        remedies = " ".join(dict.fromkeys(fault.remedy for fault in faults if fault.remedy))
+        return (
+            f"No setting or weight cures {listed(fault.rule for fault in faults)}, so none was "
+            f"tried. {remedies} Edit the code, or waive the rule, and repair again."
+        )
     return None
 
 
@@ -155,6 +165,22 @@ def _make_trainable(root: nn.Module) -> None:
     if not any(parameter.requires_grad for parameter in root.parameters()):
         for parameter in root.parameters():
             parameter.requires_grad = parameter.is_floating_point() or parameter.is_complex()
+
+
+def _limits(repair: Repair, is_marginal: bool) -> list[str]:
+    """Return what a repair that succeeded has not shown."""
+    limits = []
+    if repair.is_for_one_sample:
+        limits.append(
+            "The data is one sample, such as a single graph, and no other is shown to converge or "
+            "to keep its answers. If the model will meet others, repair it with several."
+        )
+    if is_marginal:
+        limits.append(
+            "It passes with little room, so a few new samples may still miss. A larger max-steps "
+            "leaves more."
+        )
+    return limits
 
 
 def _next_steps(repair: Repair) -> list[str]:

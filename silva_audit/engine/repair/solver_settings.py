@@ -26,7 +26,14 @@ class SolverSettings:
         self._has_tried_advice = False
         self.changes: dict[str, Change] = {}
         self.attributes: dict[str, Any] = {}
-        self.notes: list[str] = []
+        self._fixed_budgets: list[str] = []
+        self._unused: dict[str, str] = {}
+
+    @property
+    def notes(self) -> list[str]:
+        """What could not be set, and the advice for the points whose solver stayed as it was."""
+        unused = [note for point, note in self._unused.items() if point not in self.changes]
+        return [*self._fixed_budgets, *unused]
 
     @property
     def edits(self) -> dict[str, str]:
@@ -54,7 +61,7 @@ class SolverSettings:
                 return True
             undo()
         if not self._has_tried_advice:
-            self.notes += [self._why_unused(point, each) for point, each in advice.items()]
+            self._unused = {point: self._why_unused(point, each) for point, each in advice.items()}
         self._has_tried_advice = True
         return False
 
@@ -77,7 +84,7 @@ class SolverSettings:
         if self._can_set(point, [name]):
             self._set({point: {name: self._allowed(point)}})
         else:
-            self.notes.append(
+            self._fixed_budgets.append(
                 f"The budget of {point} is written in the code, so it stays at "
                 f"{self._own_budgets[point]:,} steps."
             )
@@ -95,14 +102,17 @@ class SolverSettings:
     def _why_unused(self, point: str, advice: Advice) -> str:
         """Return a note on advice that did not make a repair."""
         if advice.max_iter > self._allowed(point):
-            why = f"it takes a max-steps of {advice.max_iter:,}"
+            why = f"it needs a max-steps of {advice.max_iter:,}"
         elif not self._may_set:
             why = "a file of weights cannot hold it"
         elif not self._within_allowance(point, advice):
             why = "it is an edit of the code"
         else:
             why = "it did not hold on all the training samples"
-        return f"Not used for the old weights of {point}, as {why}: {advice.edit}."
+        return (
+            f"With its original weights, the advice for {point} is to {advice.edit}. That was not "
+            f"done, as {why}."
+        )
 
     def _set(self, changes: Mapping[str, Change]) -> Callable[[], None]:
         """Make these changes in the model, and return the function that undoes them."""

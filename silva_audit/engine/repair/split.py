@@ -6,7 +6,7 @@ altered copies of it are trained on.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -17,11 +17,25 @@ from torch import Tensor
 from ...capture.runner import Runner
 from ...errors import AuditError
 from ...runtime.batches import Batches
-from ...runtime.call import Call, holds_graph
+from ...runtime.call import Call, holds_graph, is_edge_list
 from ..batch import open_batch
 from ..plan import Plan
 from . import tolerances as tol
-from .blends import blends_of
+from .blends import blend_of
+
+_HELD_OUT = "only the samples that the repair held out"
+
+
+@dataclass(frozen=True)
+class _Samples:
+    """The separate samples of one call. `take` returns the call on some of them.
+
+    `state_size` is the number of elements in the states of one sample, where that is known.
+    """
+
+    count: int
+    take: Callable[[Tensor], Call]
+    state_size: int = 1
 
 
 @dataclass(frozen=True)
@@ -31,77 +45,84 @@ class Split:
     Attributes:
         training: the samples that the repair may use, in small batches.
         checking: the same samples in batches as large as they came, which are quicker to check.
-        blends: further batches to train on, made up from `training`.
         held_out: the samples that only judge the result.
         note: which samples those are, for a report's reader.
+        draws: each returns a random batch of the samples that the repair may use.
         is_made_up: whether `training` holds only altered copies, and no real sample.
     """
 
     training: list[Call]
     checking: list[Call]
-    blends: list[Call]
     held_out: list[Call]
     note: str
+    draws: Sequence[Callable[[], Call]]
     is_made_up: bool = False
 
-
-@dataclass(frozen=True)
-class _Samples:
-    """The separate samples of one call. `take` returns the call on some of them."""
-
-    count: int
-    take: Callable[[Tensor], Call]
+    def blends(self, count: int) -> list[Call]:
+        """Return `count` new batches of blends, or fewer if some inputs cannot be blended."""
+        order = torch.randperm(len(self.draws)).tolist()
+        calls = [self.draws[order[k % len(order)]]() for k in range(count)]
+        # Without real samples to train on, some blends must come near the one that is judged.
+        weakest = tol.COPY_STRENGTH if self.is_made_up else 1.0
+        blends = map(blend_of, calls, torch.linspace(weakest, 1.0, count).tolist())
+        return [blend for blend in blends if blend is not None]
 
 
 def split_data(batches: Batches, runner: Runner, plan: Plan) -> Split:
     """Return the batches to fine-tune on, and a fifth of the samples that none of them holds.
 
-    Data that is a single sample, such as one graph, is held out whole, and the fine-tuning gets
-    only altered copies of it. The choices come from the global random state.
+    The choices come from the global random state.
     """
     calls = _read(batches)
-    with runner.subject.borrowed(None):
-        samples = [_samples_of(call, runner, plan) for call in calls[: tol.HELD_OUT_ONE_IN]]
-    note = "only the samples that the repair held out"
-    training: list[Call] = []
-    if len(calls) < tol.HELD_OUT_ONE_IN and all(each.count > 1 for each in samples):
-        checking, held_out = [], []
-        for each in samples:
-            order = torch.randperm(each.count)[: _most_calls() * tol.LARGEST_BATCH // len(calls)]
-            held = math.ceil(len(order) / tol.HELD_OUT_ONE_IN)
-            held_out.append(each.take(order[:held].sort().values))
-            kept = order[held:]
-            size = min(tol.LARGEST_BATCH, max(tol.SMALLEST_BATCH, len(kept) // tol.FEWEST_BATCHES))
-            training += _in_batches(each, kept, min(size, plan.settings.batch_size or size))
-            checking += _in_batches(each, kept, tol.CHECKED_BATCH)
-    elif len(calls) > 1:
+    if len(calls) < tol.HELD_OUT_ONE_IN:
+        with runner.subject.borrowed(None):
+            samples = [_samples_of(call, runner, plan) for call in calls]
+        if all(each.count > 1 for each in samples):
+            return _split_samples(samples, plan.settings.batch_size)
+    if len(calls) > 1:
         # Every fifth, so that a loader that is sorted by class gives both parts every class.
         held_out = calls[1 :: tol.HELD_OUT_ONE_IN]
-        checking = [call for k, call in enumerate(calls) if k % tol.HELD_OUT_ONE_IN != 1]
-        training = checking
-    else:
-        training, held_out = blends_of(calls, tol.FEWEST_BATCHES), calls
-        if not training:
-            raise AuditError(
-                "the inputs are a single sample, from which no others can be made, so none can be "
-                "held out; pass several, or a DataLoader"
-            )
-        note = "one sample, of which the repair saw only altered copies"
-        return Split(training, training[: tol.CHECKED_COPIES], [], held_out, note, is_made_up=True)
-    wanted = max(tol.FEWEST_BATCHES, min(2 * len(training), tol.BATCHES_WITH_BLENDS))
-    return Split(training, checking, blends_of(training, wanted - len(training)), held_out, note)
+        training = [call for k, call in enumerate(calls) if k % tol.HELD_OUT_ONE_IN != 1]
+        draws = [partial(replace, call) for call in training]
+        return Split(training, training, held_out, _HELD_OUT, draws)
+    copies = [
+        copy for _ in range(tol.CHECKED_COPIES) if (copy := blend_of(calls[0], tol.COPY_STRENGTH))
+    ]
+    if not copies:
+        raise AuditError(
+            "the inputs are a single sample, from which no others can be made, so none can be "
+            "held out; pass several, or a DataLoader"
+        )
+    note = "one sample, of which the repair saw only altered copies"
+    return Split(copies, copies, calls, note, [partial(replace, calls[0])], is_made_up=True)
 
 
-def _most_calls() -> int:
-    """Return the most batches that are read: those to train on, and those to hold out."""
-    return tol.MOST_BATCHES * tol.HELD_OUT_ONE_IN // (tol.HELD_OUT_ONE_IN - 1)
+def _split_samples(samples: Sequence[_Samples], batch_size: int | None) -> Split:
+    """Return a split that holds out a fifth of each call. No batch is above the user's size."""
+    training, checking, held_out, draws = [], [], [], []
+    for each in samples:
+        order = torch.randperm(each.count)[: tol.MOST_SAMPLES // len(samples)]
+        held = math.ceil(len(order) / tol.HELD_OUT_ONE_IN)
+        held_out.append(each.take(order[:held].sort().values))
+        kept = order[held:]
+        size = max(tol.SMALLEST_BATCH, tol.BATCH_STATE_SIZE // each.state_size)
+        size = min(size, tol.LARGEST_BATCH, batch_size or size)
+        training += _in_batches(each, kept, size)[: tol.MOST_BATCHES // len(samples)]
+        checking += _in_batches(each, kept, min(tol.CHECKED_BATCH, batch_size or tol.CHECKED_BATCH))
+        draws.append(partial(_random_batch, each, kept, size))
+    return Split(training, checking, held_out, _HELD_OUT, draws)
+
+
+def _random_batch(samples: _Samples, among: Tensor, size: int) -> Call:
+    return samples.take(among[torch.randperm(len(among))[:size]].sort().values)
 
 
 def _read(batches: Batches) -> list[Call]:
     """Return the batches, or of a long stream as many as are needed, evenly spaced."""
-    stride = math.ceil((batches.estimate() or 1) / _most_calls())
+    most = tol.MOST_BATCHES * tol.HELD_OUT_ONE_IN // (tol.HELD_OUT_ONE_IN - 1)
+    stride = math.ceil((batches.estimate() or 1) / most)
     filled = (call for call in batches if call.rows != 0)
-    calls = list(islice(filled, 0, stride * _most_calls(), stride))
+    calls = list(islice(filled, 0, stride * most, stride))
     if not calls:
         raise AuditError("the inputs are empty: there is no sample to repair the model on")
     return calls
@@ -115,21 +136,27 @@ def _in_batches(samples: _Samples, order: Tensor, size: int) -> list[Call]:
 
 def _samples_of(call: Call, runner: Runner, plan: Plan) -> _Samples:
     """Return a call's graphs, or its rows if the model solves each by itself, or else all of it."""
+    whole = _Samples(1, lambda _: call)
     ids = runner.subject.graph_ids(call)
+    tensors = [tensor for tensor in call.tensors if tensor.ndim]
     if ids is not None:
         ids = ids.unique(return_inverse=True)[1]
-        return _Samples(int(ids.max()) + 1, partial(_take_graphs, call, runner, ids))
-    tensors = [tensor for tensor in call.tensors if tensor.ndim]
-    if tensors and not holds_graph(tensors):
-        rows = _Samples(len(tensors[0]), partial(_take_rows, call, len(tensors[0])))
-        tried = min(rows.count, tol.TRIAL_ROWS)
-        trial = runner.capture(rows.take(torch.arange(tried)))
-        if not trial.error:
-            points = open_batch(trial, runner, plan, lambda name: 0).points
-            # A state may have several rows for each of the inputs', as one of tokens does.
-            if all(point.probe.samples.count % tried == 0 for point in points):
-                return rows
-    return _Samples(1, lambda _: call)
+        samples = _Samples(int(ids.max()) + 1, partial(_take_graphs, call, runner, ids))
+    elif tensors and not holds_graph(tensors):
+        samples = _Samples(len(tensors[0]), partial(_take_rows, call, len(tensors[0])))
+    else:
+        return whole
+    tried = min(samples.count, tol.TRIAL_ROWS)
+    trial = runner.capture(samples.take(torch.arange(tried)))
+    if ids is None:
+        if trial.error:
+            return whole
+        # A state may have several rows for each of the inputs', as one of tokens does.
+        points = open_batch(trial, runner, plan, lambda name: 0).points
+        if any(point.probe.samples.count % tried for point in points):
+            return whole
+    size = sum(each.z.numel() for each in trial.equilibria) // tried
+    return replace(samples, state_size=max(1, size))
 
 
 def _with_labels(call: Call, change: Callable[[Tensor], Tensor]) -> Call:
@@ -154,7 +181,7 @@ def _take_graphs(call: Call, runner: Runner, ids: Tensor, graphs: Tensor) -> Cal
     batch, graphs = runner.subject.graph_ids(call), graphs.to(ids.device)
     is_kept = torch.isin(ids, graphs)
     nodes, renumbered = is_kept.nonzero().flatten(), is_kept.cumsum(0) - 1
-    edge_lists = [tensor for tensor in call.tensors if _lists_edges(tensor)]
+    edge_lists = [tensor for tensor in call.tensors if is_edge_list(tensor)]
     by_length = {int(ids.max()) + 1: graphs}
     by_length |= {edges.shape[1]: is_kept[edges[0]].nonzero().flatten() for edges in edge_lists}
     by_length[len(ids)] = nodes
@@ -162,7 +189,7 @@ def _take_graphs(call: Call, runner: Runner, ids: Tensor, graphs: Tensor) -> Cal
     def take(tensor: Tensor) -> Tensor:
         if tensor is batch:
             return torch.searchsorted(graphs, ids[nodes])
-        if _lists_edges(tensor):
+        if is_edge_list(tensor):
             return renumbered[tensor[:, is_kept[tensor[0]]]]
         if tensor.shape == (len(ids), len(ids)):
             # Of the sparse layouts, only COO can be indexed.
@@ -174,7 +201,3 @@ def _take_graphs(call: Call, runner: Runner, ids: Tensor, graphs: Tensor) -> Cal
         return tensor
 
     return _with_labels(call, take)
-
-
-def _lists_edges(tensor: Tensor) -> bool:
-    return tensor.ndim == 2 and len(tensor) == 2 and tensor.dtype == torch.int64

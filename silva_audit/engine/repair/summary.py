@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ...report.distribution import steps_needed
 from ...report.document import ReportData
 from ...report.record import Number, by_sample
 from ...report.wording import clean, count, listed, number
@@ -39,7 +40,9 @@ def summary_of(repair: Repair) -> str:
 def _headline(repair: Repair) -> str:
     if not repair.succeeded:
         return "NOT REPAIRED"
-    return "REPAIRED" if repair.weights or repair.changes else "NOTHING TO REPAIR"
+    if not (repair.weights or repair.changes):
+        return "NOTHING TO REPAIR"
+    return "REPAIRED FOR THIS ONE SAMPLE" if repair.is_for_one_sample else "REPAIRED"
 
 
 def _figures(report: ReportData) -> Iterator[tuple[str, str]]:
@@ -60,7 +63,7 @@ def _figures(report: ReportData) -> Iterator[tuple[str, str]]:
             f"{at}Damped radius, median and worst",
             _spread(point.damped_radius, settings.max_radius),
         )
-        yield f"{at}Steps needed, median and worst", _spread(point.iterations_needed)
+        yield f"{at}Steps needed, median and worst", _spread(steps_needed(point))
         solver = point.solver
         yield f"{at}Steps allowed", str(solver.max_iter or solver.iterations or "n/a")
     if report.quality is not None:
@@ -73,7 +76,9 @@ def _spread(values: list[Number], limit: float | None = None) -> str:
     if not known:
         return "n/a"
     text = f"{number(statistics.median(known), limit)}, {number(max(known), limit)}"
-    return text if len(known) == len(values) else f"{text} ({len(values) - len(known):,} have none)"
+    return (
+        text if len(known) == len(values) else f"{text} (unknown for {len(values) - len(known):,})"
+    )
 
 
 def _answers(answers: AnswerChange) -> Iterator[str]:
