@@ -1,6 +1,7 @@
 """A repair of files, as the command runs it: a new model file, and the reports before and after."""
 
 import hashlib
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from ..engine.repair.request import Request
 from ..engine.repair.result import Repair
 from ..engine.repair.run import run_repair
 from ..errors import AuditError
-from ..load.rewrite import StoredModel
+from ..load.rewrite import Rewritten, StoredModel
 from ..render.atomic import write_atomically
 from ..render.outdated import reports_on_disk
 from ..render.report import Report
@@ -48,7 +49,7 @@ class RepairJob:
             if opened.origin.data.synthetic:
                 raise AuditError("a repair keeps the model's answers on real inputs; pass --data")
             stored = StoredModel(
-                job.model,
+                opened.folder or job.model,
                 opened.subject.root,
                 factory=job.factory,
                 imports=job.imports,
@@ -121,25 +122,29 @@ class RepairJob:
             for module in stored.modules:
                 repair.apply(module)
             path, new = self._model_path(outcome), stored.rewritten(repair.weights)
-            notes += self._keep_earlier(outcome, new.content)
-            write_atomically({path: new.content})
+            notes += self._keep_earlier(outcome, new)
+            write_atomically(new.files(path))
             # The report holds only with the edits that the new file could not take.
             edits = [] if stored.modules else [f"only if you {e}" for e in repair.edits.values()]
             repair = replace(
-                repair, after=self._as_report_of(path, new.content, repair.after, edits)
+                repair, after=self._as_report_of(path, new.sha256, repair.after, edits)
             )
             paths, notes = [path, *self._reports(outcome).write(repair.after)], notes + new.notes
         return replace(repair, notes=notes), paths + self._reports("before").write(repair.before)
 
-    def _keep_earlier(self, outcome: str, content: bytes) -> list[str]:
+    def _keep_earlier(self, outcome: str, new: Rewritten) -> list[str]:
         """Rename another model that has the new one's path, with its reports. Return a note on it.
 
         It may be an earlier repair of this model, or that of a namesake.
         """
         path = self._model_path(outcome)
-        if not path.exists() or (earlier := path.read_bytes()) == content:
+        earlier = {file: file.read_bytes() for file in (path, *path.rglob("*")) if file.is_file()}
+        if not earlier or earlier == new.files(path):
             return []
-        kept = f"{outcome}.{hashlib.sha256(earlier).hexdigest()[:8]}"
+        content = b"".join(earlier[file] for file in sorted(earlier))
+        kept = f"{outcome}.{hashlib.sha256(content).hexdigest()[:8]}"
+        if self._model_path(kept).is_dir():  # It has this content, and a rename cannot replace it.
+            shutil.rmtree(self._model_path(kept))
         path.replace(self._model_path(kept))
         for report in reports_on_disk(self.folder, self._reports(outcome).stem):
             if report not in self.inputs:
@@ -149,10 +154,10 @@ class RepairJob:
         ]
 
     def _as_report_of(
-        self, path: Path, content: bytes, report: Report, conditions: list[str]
+        self, path: Path, digest: str, report: Report, conditions: list[str]
     ) -> Report:
         """Return a report that names the new file as its model, under these conditions."""
-        digest, place = hashlib.sha256(content).hexdigest(), place_of(path, self.folder)
+        place = place_of(path, self.folder)
         note = "; ".join(filter(None, (report.provenance.model.note, *conditions))) or None
         names = {"name": path.name, "sha256": digest, "place": place, "note": note}
         source = report.provenance.model.model_copy(update=names)

@@ -6,6 +6,7 @@ are left out with a note unless the file is trusted.
 """
 
 import argparse
+import hashlib
 import io
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,28 +22,37 @@ from ..errors import AuditError, describe
 from ..runtime.quoting import quoted_list
 from ..runtime.snapshot import same_values
 from ..settings import Limits
-from .arrays import read_safetensors
-from .files import Kind, kind_of, reading
-from .model import unwrapped
-from .pickles import read_checkpoint
+from .files import FileFault, Kind, kind_of, reading
+from .folders.rewrite import StoredFolder
+from .model import read_model_file, unwrapped
+from .pickles import Placeholder, values_in, vet
 from .pickles.standins import Name
 from .usercode import OwnCode, import_file, import_home, split_reference
 from .weights import bare_name, entries
 
 # Only this pickler, and not the one in C, lets a subclass choose how a class is named.
 _PythonPickler: Any = pickle._Pickler
+_CONTAINERS = (tuple, list, dict, argparse.Namespace, SimpleNamespace)
 
 
 @dataclass(frozen=True)
 class Rewritten:
     """The bytes of a new file, and what its user should know about them."""
 
-    content: bytes
+    content: bytes | dict[str, bytes]
+    """A folder's is that of each of its files, by name."""
+    sha256: str
     notes: list[str]
+
+    def files(self, path: Path) -> dict[Path, bytes]:
+        """Return the files to write for a new model at `path`."""
+        if isinstance(self.content, bytes):
+            return {path: self.content}
+        return {path / name: content for name, content in self.content.items()}
 
 
 class StoredModel:
-    """All that a model file holds, read anew, with the places of one loaded `model` in it.
+    """All that a file or a folder holds, read anew, with the places of one loaded `model` in it.
 
     The other arguments are those that `load_model` was given, which has vetted the file.
 
@@ -64,19 +74,21 @@ class StoredModel:
         self._path, self._model = path, model
         self._spellings: dict[int, str] = {}
         """The dotted path under which the file names each class of the user's, by its `id`."""
+        own = _own_code(factory, imports)
+
+        def read(file: Path) -> Any:
+            return read_model_file(file, self._noting(own), limits, trust=trust)
+
         with reading(path):
-            self._kind = kind_of(path)
-            self._saved: Any
-            if self._kind is Kind.SAFETENSORS:
-                self._saved = read_safetensors(path, limits)
-            else:
-                find = self._noting(_own_code(factory, imports))
-                self._saved = read_checkpoint(path, self._kind, find, limits, trust=trust)
+            self._folder = StoredFolder(path, read, limits) if path.is_dir() else None
+            self._saved: Any = self._folder.saved if self._folder else read(path)
         self.modules: list[nn.Module] = []
         self.rebuilt: list[nn.Module] = []
         self._copies: list[dict[int, list[Tensor]]] = []
         for _, entry in entries(self._saved):
             is_module = isinstance(entry, nn.Module)
+            if is_module and not (trust or _is_safe(entry, own, limits)):
+                continue
             copies = list(_copies_of(model, entry.state_dict() if is_module else entry))
             self._copies += copies
             if copies and is_module and factory is None:
@@ -103,7 +115,10 @@ class StoredModel:
                 "are never loaded; --trust keeps them."
             )
         try:
-            return Rewritten(self._serialised(saved), notes)
+            if self._folder:
+                return Rewritten(*self._folder.rewritten(saved, self._serialised), notes)
+            content = self._serialised(self._path, saved)
+            return Rewritten(content, hashlib.sha256(content).hexdigest(), notes)
         except Exception as error:
             raise AuditError(f"cannot save a new {self._path.name}: {describe(error)}") from error
 
@@ -117,13 +132,14 @@ class StoredModel:
 
         return find
 
-    def _serialised(self, saved: Any) -> bytes:
-        """Return the bytes of a file of the same kind that holds `saved`."""
-        if self._kind is Kind.SAFETENSORS:
+    def _serialised(self, like: Path, saved: Any) -> bytes:
+        """Return the bytes of a file that holds `saved`, of the same kind as the file `like`."""
+        kind = kind_of(like)
+        if kind is Kind.SAFETENSORS:
             from safetensors import safe_open
             from safetensors.torch import save
 
-            with safe_open(self._path, "pt") as original:
+            with safe_open(like, "pt") as original:
                 return save({k: v.clone() for k, v in saved.items()}, original.metadata())
         spellings, stream = self._spellings, io.BytesIO()
 
@@ -137,11 +153,11 @@ class StoredModel:
                 else:
                     super().save(value, save_persistent_id)
 
-        if self._kind is Kind.PICKLE:
+        if kind is Kind.PICKLE:
             Pickler(stream).dump(saved)
         else:
             module = SimpleNamespace(__name__="pickle", Pickler=Pickler, dump=pickle.dump)
-            is_zip = self._kind is Kind.CHECKPOINT
+            is_zip = kind is Kind.CHECKPOINT
             torch.save(saved, stream, module, _use_new_zipfile_serialization=is_zip)
         return stream.getvalue()
 
@@ -152,6 +168,15 @@ def _own_code(factory: str | None, imports: Sequence[Path]) -> OwnCode:
     if reference := split_reference(factory or ""):
         modules.append(import_home(reference[0]))
     return OwnCode(modules)
+
+
+def _is_safe(module: nn.Module, own: OwnCode, limits: Limits) -> bool:
+    """Return whether a saved module may be called. Of those in a file, only the chosen one must."""
+    try:
+        vet(module, own.holds, limits)
+    except FileFault:
+        return False
+    return True
 
 
 def _copies_of(model: nn.Module, stored: Mapping[str, Any]) -> Iterator[dict[int, list[Tensor]]]:
@@ -183,7 +208,12 @@ def _without_placeholders(value: Any, left_out: list[str], seen: set[int]) -> An
         if isinstance(item, Name) and item.cls is None:
             left_out.append(item.path)
             return False
-        return True
+        if isinstance(item, _CONTAINERS):
+            return True
+        # An object cannot do without one of its attributes, so it goes as a whole.
+        unread = [part.path for part in values_in(item) if isinstance(part, Placeholder)]
+        left_out.extend(unread)
+        return not unread
 
     if isinstance(value, Name):
         return value.cls

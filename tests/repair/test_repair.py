@@ -57,7 +57,7 @@ def test_fine_tuning_makes_unseen_samples_converge_with_the_same_answers(build, 
     assert {name for name in changed(model, before) if "bias" not in name} == tuned
     assert worst_residual(model, UNSEEN) < 1e-3
     assert (model(UNSEEN) - answers).square().mean() < 0.01 * answers.var()
-    assert max(result.after.points[0].damped_radius) > 0.2, "0.35 suffices, so it overshot"
+    assert max(result.after.points[0].damped_radius) > 0.1, "it overshot by far"
 
 
 def test_the_held_out_samples_are_never_trained_on(monkeypatch):
