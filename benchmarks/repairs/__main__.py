@@ -34,6 +34,7 @@ def run(entry: Entry) -> bool:
     after = measure(model, task)
     targets = {
         "it did not fail": result.before.verdict == "fail" or before.converged < 1,
+        "not repaired": result.succeeded,
         "convergence": after.converged >= LEAST_CONVERGED,
         "metric": before.score - after.score <= LARGEST_LOSS + 1e-4,
         "time": seconds <= max(training, ALLOWED_SECONDS),

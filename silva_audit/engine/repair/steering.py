@@ -63,6 +63,5 @@ class Steering:
         gentler = replace(self, rate=rate, largest_rate=rate)
         if not needs_margin:
             return gentler
-        return replace(
-            gentler, share=self.share / tol.AIM_TIGHTENING, bound=self.bound / tol.BOUND_TIGHTENING
-        )
+        share, bound = self.share / tol.AIM_TIGHTENING, self.bound / tol.BOUND_TIGHTENING
+        return replace(gentler, share=share, bound=bound, weight=max(self.weight, tol.FIRST_WEIGHT))

@@ -44,12 +44,12 @@ AUDITED_BATCHES = 1
 # The residual that is aimed at, relative to the limit. The rest is room for samples that were never
 # seen, and for tokens or nodes that lag behind their sample.
 AIMED_SHARE = 0.2
-# The bound on the penalty. One blend in 65 at the limit would use it up, and real samples are easier.
+# The bound on the penalty. One blend in 65 at the limit would use it up. Real samples are easier.
 ALLOWED_PENALTY = 0.04
 # How much lower the two are after a round that left too small a margin. The bound falls the more,
 # as it presses on the slowest samples alone.
 AIM_TIGHTENING = 1.5
-BOUND_TIGHTENING = 3.0
+BOUND_TIGHTENING = 4.0
 # A round is the last only if the worst training sample is this far below the limit.
 SAFE_SHARE = 0.5
 # Up to this many steps must all serve. Of any further ones, half are kept to spare.
