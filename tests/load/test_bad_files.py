@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import save as safetensors_bytes
 from torch import nn
 
+from tests.zoo.parts import require_torchscript
+
 
 def written(write, value, **options):
     write(value, buffer := io.BytesIO(), **options)
@@ -59,6 +61,7 @@ def test_each_fault_has_its_own_cause(fault, write, model_in, data_in, refusal):
 
 @pytest.mark.filterwarnings("ignore")
 def test_torchscript_is_refused_even_with_trust(tmp_path, model_in, refusal):
+    require_torchscript()
     torch.jit.trace(nn.Linear(3, 2), X).save(tmp_path / "traced.pt")
     assert "TorchScript" in refusal(model_in, tmp_path / "traced.pt", trust=True)
 
