@@ -94,7 +94,7 @@ def through_the_command() -> None:
                 words = ["model.pt", "--model", "factory.py:build"]
                 if effort == "quick":
                     words.append("--quick")
-                spent = cost(COMMAND, *words, folder=folder)
+                spent = cost(COMMAND, *words, folder=folder, codes=(0, 1))
                 seconds = spent.cores * spent.seconds
                 figures = f"{seconds:.1f}", f"{seconds / unit:.1f}", f"{spent.mib:.0f}"
                 row(case.description, effort, *figures)

@@ -178,5 +178,6 @@ CASES = (
     Case("images", "Convolutional, 40 x 32 x 20 x 20", lambda: convolutional(40, 32, 20, 1.1)),
     Case("long", "One transformer layer, 6 x 256 x 64", lambda: transformer(6, 256, 64, 1)),
     Case("graphs", "20 graphs, each 800 x 48", lambda: graphs(20, 800, 48)),
+    Case("slow", "Stopped short, 16 x 32 x 20 x 20", lambda: convolutional(16, 32, 20, 1.7)),
     Case("dense", "A dense loop, 256 x 512", lambda: dense_loop(256, 512)),
 )

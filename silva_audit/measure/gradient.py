@@ -50,6 +50,7 @@ def measure_gradient(probe: Probe, records: Records) -> Gradient:
     twin = probe.of(equilibrium)
     if find_layout(twin, {}).layout != probe.equilibrium.layouts.index(probe.layout):
         twin = twin.split(equilibrium.layouts[-1], probe.indices[:1])  # Train mode mixes the rows.
+    twin.adopt_finish(probe)
     exact, trained = _both_gradients(twin, has_family(probe, records), train_pass, tape)
     size, exact_size = whole_norm(trained), whole_norm(exact)
     if not 0 < exact_size < math.inf:

@@ -26,19 +26,21 @@ def measure_growth(probe: Probe, records: Records) -> Growth:
     if not trusts_autodiff(records):
         raise Unmeasurable("it needs J^T, and autodiff cannot be trusted here")
     samples, jacobian = probe.samples, without_family(probe, records).jacobian(records)
+    rtol = tol.COARSE_SINGULAR_VALUE_RTOL if probe.is_coarse else tol.SINGULAR_VALUE_RTOL
     squared = extents(
         lambda v: jacobian.vjp(jacobian.jvp(v)),
         probe.z,
         samples,
-        [Gauge(rtol=tol.SINGULAR_VALUE_RTOL, limit=torch.inf)],
+        [Gauge(rtol=rtol, limit=torch.inf)],
         precision=jacobian.precision,
         memory=probe.targets.memory,
+        coarse=probe.is_coarse,
     )
     singular = squared.value[0].sqrt()
     stable = filled(probe.values(records["damped_radius"], "damped_radius"), 1.0) < 1
     peak = torch.ones_like(singular)
     peak_step = torch.zeros(samples.count, dtype=torch.int64, device="cpu")
-    growing = (singular > 1) & stable
+    growing = (squared.value[0] + squared.error[0] > 1) & stable
 
     def unit(v: Tensor) -> Tensor:
         return (v / samples.spread(samples.norms(v)).to(v.dtype)).nan_to_num(0, 0, 0)

@@ -34,28 +34,34 @@ def find_memory(probe: Probe, before: Snapshot, other: Tensor, is_random: bool) 
     """
     root = probe.subject.root
 
-    def after(*states: Tensor) -> tuple[Tensor, Values]:
+    def after(*states: Tensor) -> Tensor:
         before.restore()
         for z in states:
             with own_randomness(probe.targets.seed):
                 fz = probe.f(z)
-        return fz, _values(root)
+        return fz
 
     before.restore()
     start = _values(root)
-    (fresh, here), (_, there) = after(probe.z), after(other)
-    size = relative_gap(fresh, after(other, probe.z)[0])
-    saved = _saved_places(root)
-    changed = (_differing(start, here) | _differing(start, there)) & saved
+    fresh, here = after(probe.z), _values(root)
+    after(other)
+    there = _values(root)
+    size = relative_gap(fresh, after(other, probe.z))
+    changed_here = _differing(start, here)
+    changed = changed_here | _differing(start, there)
+    if changed:
+        changed &= _saved_places(root)
     if not is_random:
         # A plain attribute that merely keeps the last activation is no part of the model's state.
         # One that changes when f is called on the same state again is.
-        changed |= {p for p in _differing(start, here) if not _is_rounding(start[p], here[p])}
+        changed |= {p for p in changed_here if not _is_rounding(start[p], here[p])}
     if not changed and not is_random and size > repeat_noise(probe.z):
         return [
             Memory(path, [], size, False)
             for path in _paths_with_hidden_memory(probe, before, other)
         ]
+    if not changed:
+        return []
     drifting = _differing(here, there) | _never_settling(probe, before, changed)
     by_module: dict[str, list[str]] = defaultdict(list)
     for path, name in sorted(changed):
@@ -104,8 +110,6 @@ def _is_rounding(a: Tensor, b: Tensor) -> bool:
 
 def _never_settling(probe: Probe, before: Snapshot, changed: set[Place]) -> set[Place]:
     """Return those of the `changed` tensors that keep up their pace, as a counter does."""
-    if not changed:
-        return set()
     before.restore()
     history: dict[Place, list[Tensor]] = defaultdict(list)
     for call in range(tol.SETTLING_CALLS):

@@ -308,6 +308,16 @@ class Probe:
         """Where each sample ends if the solve goes on. It is a state of the `wide` probe."""
         return finished(self) if self.wide is self else self.wide.finish
 
+    def adopt_finish(self, other: "Probe") -> None:
+        """Take another probe's `finish`, if it has one and its solve ended just as this one did."""
+        is_known = "finish" in vars(other) and other.layout is self.layout
+        if (
+            is_known
+            and torch.equal(other.returned, self.returned)
+            and torch.equal(other.fz, self.fz)
+        ):
+            vars(self)["finish"] = other.finish
+
     def require_fixed_point(self) -> Tensor:
         """Return the fixed point that the state was heading for, or raise `Unmeasurable`."""
         arrived = self.finish.arrived

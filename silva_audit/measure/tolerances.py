@@ -252,6 +252,8 @@ VANISHED_SHARE = 1e-3
 
 # The precision of the squared singular value, so 1% for the value itself.
 SINGULAR_VALUE_RTOL = 2e-2
+# The same for a large sample. No rule judges the value, and its bar decides whether to search on.
+COARSE_SINGULAR_VALUE_RTOL = 0.1
 # The longest power of the iteration that is tried.
 LONGEST_POWER = 256
 # The search ends once the norms have fallen this many times running.

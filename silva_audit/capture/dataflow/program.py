@@ -131,11 +131,11 @@ def run(instructions: list[Instruction], carried: Mapping[Slot, Placed]) -> Valu
     observer = replay_observer()
     for instruction in instructions:
         tensors = [argument.fetch(values) for argument in instruction.arguments]
-        given = [t for t, a in zip(tensors, instruction.arguments, strict=True) if _is_read(a)]
-        made = _execute(instruction, tensors, values)
+        made = _execute(instruction, list(tensors), values)
         for result, value in enumerate(made):
             values[Source(instruction.position, result), 0] = value
         if observer and instruction.module is not None:
+            given = [t for t, a in zip(tensors, instruction.arguments, strict=True) if _is_read(a)]
             observer(instruction.module, given, [value.tensor for value in made])
     return values
 
@@ -178,7 +178,9 @@ def _execute(instruction: Instruction, tensors: list[Tensor], values: Values) ->
 
 def _lies_as(tensor: Tensor, geometry: Geometry) -> bool:
     """Return whether a tensor's elements lie as they did when the round was recorded."""
-    if geometry.stride is None or tensor.shape != geometry.shape:
+    if geometry.stride is None or tensor.stride() == geometry.stride:
+        return True
+    if tensor.shape != geometry.shape:
         return True
     strides = zip(geometry.shape, tensor.stride(), geometry.stride, strict=True)
     return all(size == 1 or a == b for size, a, b in strides)
