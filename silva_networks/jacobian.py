@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -152,7 +153,10 @@ class Jacobian:
                 self._f(self.z)
             self._vjp = lambda u: transposed(u, create_graph=False)[0]
         elif route == "autograd":
-            self._vjp = pullback(*call_with_graph(self._f, self.z))
+            graph = call_with_graph(self._f, self.z)
+            self._vjp = pullback(*graph)
+            # The same graph serves J v too, unless it holds a fused kernel.
+            self._jvp_routes.insert(0, partial(_pushforward, *graph))
         else:
             self._vjp, self._jvp = _no_vjp, self._central_difference
 
@@ -181,12 +185,9 @@ class Jacobian:
         return tangent
 
     def _double_backward(self) -> Map:
-        """Return the map v -> J v, as the derivative of the linear map u -> J^T u."""
-        with torch.enable_grad(), plain_attention():
-            u = torch.zeros_like(self.z, requires_grad=True)
-            return pullback(
-                torch.autograd.grad(*call_with_graph(self._f, self.z), u, create_graph=True)[0], u
-            )
+        """Return the map v -> J v, from a new graph of f without fused attention."""
+        with plain_attention():
+            return _pushforward(*call_with_graph(self._f, self.z))
 
     @torch.no_grad()
     def _central_difference(self, v: Tensor) -> Tensor:
@@ -229,6 +230,13 @@ def pullback(output: Tensor, leaf: Tensor) -> Map:
     return lambda u: torch.autograd.grad(
         output, leaf, u, retain_graph=True, materialize_grads=True
     )[0]
+
+
+def _pushforward(output: Tensor, leaf: Tensor) -> Map:
+    """Return the map v -> (d output / d leaf) v, as the derivative of the linear map u -> J^T u."""
+    with torch.enable_grad():
+        u = torch.zeros_like(leaf, requires_grad=True)
+        return pullback(torch.autograd.grad(output, leaf, u, create_graph=True)[0], u)
 
 
 def _have_one_sum(left: Tensor, right: Tensor, allowed: float) -> bool:

@@ -137,4 +137,5 @@ def eigenvalues_along(operator: Operator, directions: Tensor) -> tuple[Tensor, T
     subdiagonal = torch.cat([arnoldi.expand(operator)[1] for _ in range(arnoldi.capacity)], dim=1)
     history = RestartHistory.empty(torch.ones(len(directions), device="cpu"))
     ritz = Ritz(arnoldi.hessenberg, subdiagonal[..., 0], history, 0.0)
-    return ritz.values, ritz.residuals
+    # The steps after a space has closed add zeros, which are no eigenvalues of A.
+    return ritz.values, ritz.residuals.masked_fill(ritz.values == 0, math.nan)

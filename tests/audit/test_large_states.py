@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from silva_audit import audit, audit_fixed_point
+from silva_audit import Settings, audit, audit_fixed_point
+from silva_audit.engine.plan import make_plan
 from silva_networks import SolverConfig, fixed_point
 
 from .reading import finding
@@ -110,6 +111,20 @@ def test_the_subset_goes_by_the_work_and_the_report_states_it(settings, subset):
     if subset:
         assert len(report.points[0].restarts.samples) == subset
         assert 11 in report.points[0].restarts.samples
+
+
+def test_no_rule_that_can_fail_rests_on_the_subset():
+    plan = make_plan(Settings())
+    needs = {name for rule in plan.rules.values() if rule.severity == "fail" for name in rule.needs}
+    assert {each.cost for each in plan.with_dependencies(needs)} == {"every-sample"}
+
+
+def test_unstable_samples_outside_the_subset_fail():
+    x = rates()
+    x[:5, 0] = torch.tensor([1.5, 1.4, 1.3, 1.2, 1.005])
+    report = audit(Diagonal(), x, select=["unstable", "transient-growth"], subset=2)
+    assert report.points[0].growth.samples == [0, 1]
+    assert sorted(finding(report, "unstable").samples) == [0, 1, 2, 3, 4]
 
 
 def test_rounding_in_many_entries_does_not_keep_the_finishing_solve_going():

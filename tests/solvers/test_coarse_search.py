@@ -108,6 +108,12 @@ def test_the_eigenvalues_are_the_maps_and_not_its_powers():
         assert residuals[nearest] < 1e-2
 
 
+def test_a_map_with_one_eigenvalue_shows_no_other():
+    found = Searched(lambda z: 0.5 * z, torch.zeros(1, WIDTH), detail=1)
+    values, residuals = found.found.eigenvalues[0]
+    assert values[residuals < 1e-2].tolist() == pytest.approx([0.5])
+
+
 @pytest.mark.parametrize("memory", [2**30, 2**23])
 def test_stragglers_and_groups_run_alone(memory):
     values = torch.stack([disc(0.1 + k / 100) for k in range(7)] + [disc(0.85)]).roll(3, 0)
