@@ -33,8 +33,8 @@ def measured(point: BatchPoint, name: str, training: bool) -> Figures:
     """Return the residuals and the rough radii of a point, under another name."""
     done = _taken(point, name, ROUGH_DAMPED_RADIUS)
     edges = (1.0, point.probe.targets.radius)
-    radii = [radius for radius in done.damped_radius if radius is not None]
-    if any(abs(radius - edge) <= 2 * ROUGH_RADIUS_RTOL for radius in radii for edge in edges):
+    rough = [radius for radius in done.damped_radius if radius is not None]
+    if any(abs(radius - edge) <= 2 * ROUGH_RADIUS_RTOL for radius in rough for edge in edges):
         # A rough radius cannot tell its side of the limit, nor an exact symmetry from instability.
         done = _taken(point, name, DAMPED_RADIUS)
     if "residual" not in done.measured and all(done.finite):
