@@ -266,12 +266,16 @@ class Recorder:
     @contextmanager
     def hidden(self) -> Iterator[None]:
         """Keep the search for hand-written loops out of a solve that an adapter knows about."""
-        self._depths[threading.get_ident()] += 1
+        self.count_solve(1)
         try:
             with self.operations.as_one_operation() if self.operations else nullcontext():
                 yield
         finally:
-            self._depths[threading.get_ident()] -= 1
+            self.count_solve(-1)
+
+    def count_solve(self, change: int) -> None:
+        """Note that this thread enters (1) or leaves (-1) a solve that an adapter knows about."""
+        self._depths[threading.get_ident()] += change
 
 
 def active_recorder() -> Recorder | None:

@@ -1,7 +1,7 @@
 """Solves that `silva_networks` runs: its layers, `fixed_point` and `silva_deq`."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -55,17 +55,20 @@ ADAPTER = Adapter("silva", listen)
 def _observe(recorder: Recorder, run: Original, problem: Problem) -> SolverResult:
     """Return a solve's result. Only the innermost recorder observes it, so it tells the others."""
     listening = listening_recorders()
+    noting = [each for each in listening if not (each.wants_equilibrium or each.is_solving)]
     result: SolverResult
-    with ExitStack() as stack:
-        for each in listening:
-            if not (each.wants_equilibrium or each.is_solving):
-                stack.enter_context(each.hidden())
+    for each in noting:
+        each.count_solve(1)
+    try:
         if recorder.wants_equilibrium:
             with recorder.hidden():
                 result = _capture(recorder, problem)
         else:
             result = run(problem)
-    for each in listening:
+    finally:
+        for each in noting:
+            each.count_solve(-1)
+    for each in noting:
         each.note(problem.owner, partial(_ended, each, problem, result))
     return result
 

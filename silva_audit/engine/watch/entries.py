@@ -42,6 +42,11 @@ class Entries:
         """Return whether a module is one of the model's, and may hold a hand-written loop."""
         return id(module) in self._looping
 
+    @property
+    def has_loops(self) -> bool:
+        """Whether any module may hold a hand-written loop."""
+        return bool(self._looping)
+
     def is_redirected(self, module: nn.Module) -> bool:
         """Return whether the model's `forward` is for now something else, which must not be rerun.
 

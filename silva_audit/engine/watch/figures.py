@@ -1,6 +1,7 @@
 """The residuals and radii of a solve."""
 
 import math
+from functools import cache
 
 import torch
 
@@ -96,8 +97,7 @@ class Meter:
         It is taken in the same way at every step, in the precision that the model runs in.
         """
         # Autocast raises the rounding floor to that of its own dtype.
-        dtypes = (solve.z.dtype, self._dtype or solve.z.dtype, *_autocast_dtypes())
-        floor = max(map(rounding_floor, dtypes))
+        floor = _highest_floor(solve.z.dtype, self._dtype or solve.z.dtype, *_autocast_dtypes())
         residuals = solve.residuals
         # A solver's one sample is often just its default, where the rows prove to be independent.
         if residuals is None or (residuals.numel() == 1 and self._has_rows(solve, training)):
@@ -123,6 +123,11 @@ class Meter:
             position = min(self._layouts.get(key, 0), len(layouts) - 1)
             self._samples[key] = shapes, layouts[position].samples
         return self._samples[key][1]
+
+
+@cache
+def _highest_floor(*dtypes: torch.dtype) -> float:
+    return max(map(rounding_floor, dtypes))
 
 
 def _autocast_dtypes() -> list[torch.dtype]:

@@ -169,8 +169,9 @@ class Watcher(Recorder):
     def _set_entered(self, is_entered: bool) -> None:
         """Only the outermost call counts, so those inside it are let through."""
         self._heard = set() if is_entered else None
+        has_nothing_to_find = self._has_seen_a_solve and not self._entries.has_loops
         for tap in self._taps:
-            tap.is_paused = is_entered
+            tap.is_paused = is_entered or has_nothing_to_find
 
     def _before_call(
         self, module: nn.Module, is_whole_call: bool, call: Call
@@ -216,7 +217,11 @@ class Watcher(Recorder):
             self._require_a_solve("; ".join([_NO_LOOP, *(found.doubts if found else ())]))
 
     def _hear_update(self, optimiser: torch.optim.Optimizer, *_: object) -> None:
-        if not torch.compiler.is_dynamo_compiling() and self.is_active:
+        if torch.compiler.is_dynamo_compiling():
+            return
+        if self._has_seen_a_solve and self._optimisers.get(optimiser):
+            self._clock.note_update()
+        elif self.is_active:
             self._safely(self._note_update, optimiser)
 
     def _note_update(self, optimiser: torch.optim.Optimizer) -> None:
