@@ -106,6 +106,11 @@ def test_a_setting_that_is_written_in_the_code_is_told_and_not_claimed():
     assert "an edit of the code" in str(result) and "Still fail, not-converged" in str(result)
 
 
+@pytest.mark.parametrize(("count", "judged"), [(200, 40), (300, 100), (600, 120)])
+def test_enough_is_held_out_for_one_sample_to_be_a_point_where_it_can_be_spared(count, judged):
+    assert len(repair(slow.Silva(steps=60), rows(count), **RULES).after.samples) == judged
+
+
 def test_a_model_that_passes_is_left_alone():
     result = repair(slow.Silva(steps=60), rows(), **RULES)
     assert result.succeeded and not result.weights and not result.changes

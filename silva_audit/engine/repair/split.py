@@ -1,8 +1,8 @@
 """Dividing the data into batches to fine-tune on, and samples that only judge the result.
 
-A fifth is held out: rows, whole graphs, or every fifth batch of a loader. At most 3,840 samples or
-60 batches are used. Data that is one sample, such as a single graph, is held out whole, and only
-altered copies of it are trained on.
+A fifth is held out: rows, whole graphs, or every fifth batch of a loader. Of 300 to 500 rows or
+graphs, 100 are. At most 3,840 samples or 60 batches are used. Data that is one sample, such as a
+single graph, is held out whole, and only altered copies of it are trained on.
 """
 
 import math
@@ -102,7 +102,7 @@ def _split_samples(samples: Sequence[_Samples], batch_size: int | None) -> Split
     training, checking, held_out, draws = [], [], [], []
     for each in samples:
         order = torch.randperm(each.count)[: tol.MOST_SAMPLES // len(samples)]
-        held = math.ceil(len(order) / tol.HELD_OUT_ONE_IN)
+        held = _held_out_count(len(order), math.ceil(tol.STEADY_HELD_OUT / len(samples)))
         held_out.append(each.take(order[:held].sort().values))
         kept = order[held:]
         size = max(tol.SMALLEST_BATCH, tol.BATCH_STATE_SIZE // each.state_size)
@@ -111,6 +111,12 @@ def _split_samples(samples: Sequence[_Samples], batch_size: int | None) -> Split
         checking += _in_batches(each, kept, min(tol.CHECKED_BATCH, batch_size or tol.CHECKED_BATCH))
         draws.append(partial(_random_batch, each, kept, size))
     return Split(training, checking, held_out, _HELD_OUT, draws)
+
+
+def _held_out_count(count: int, steady: int) -> int:
+    """Return a fifth of the samples, or as many as judge steadily if those can be spared."""
+    fifth = math.ceil(count / tol.HELD_OUT_ONE_IN)
+    return max(fifth, steady) if steady <= tol.LARGEST_HELD_OUT_SHARE * count else fifth
 
 
 def _random_batch(samples: _Samples, among: Tensor, size: int) -> Call:

@@ -4,6 +4,10 @@
 
 # One sample in this many is held out. Fewer would make a point of accuracy one or two samples.
 HELD_OUT_ONE_IN = 5
+# With fewer held out than this, one changed prediction is more than a point, and fails the repair.
+STEADY_HELD_OUT = 100
+# The largest share of the samples that is held out to get that many.
+LARGEST_HELD_OUT_SHARE = 1 / 3
 # More samples than this would each be seen only a few times, and make every check slower.
 MOST_SAMPLES = 3840
 # The same holds for batches of real samples.
