@@ -19,20 +19,27 @@ from .trained_layers import LAYER_CASES, LayerCase, trained
 
 
 @stored
-def layer_target_and_gradient(case: LayerCase) -> tuple[Tensor, Tensor]:
-    """The exact gradient is plain autograd's, through damped steps in float64."""
+def layer_target_and_gradient(case: LayerCase) -> tuple[Tensor, Tensor] | None:
+    """The exact gradient is plain autograd's, through damped steps in float64, if those settle."""
     layer, x = trained(case)
-    target = layer(x).roll(1, 0)
-    layer.config = SolverConfig(alpha=0.7, max_iter=1000, tol=1e-9, stop_mode="relative")
-    layer.double().requires_grad_()
-    return target, gradient(layer, lambda: layer(x.double()), target).to(torch.float32)
+    target, x = layer(x).roll(1, 0), x.double()
+    layer.config = SolverConfig(alpha=0.7, max_iter=600, tol=1e-8, stop_mode="relative")
+    if not layer.double()(x, return_result=True).converged:
+        return None
+    layer.requires_grad_()
+    return target, gradient(layer, lambda: layer(x), target).to(torch.float32)
 
 
 def main() -> None:
     cases, columns = chosen(LAYER_CASES), ("Layer", "State")
     passes = ((case, (Layer(*trained(case)),)) for case in cases)
     print_contest("A trained layer's forward pass", columns, "fastest_solve", passes, ["TorchDEQ"])
-    steps = ((case, (Layer(*trained(case)), *layer_target_and_gradient(case))) for case in cases)
+    steps = []
+    for case in cases:
+        if known := layer_target_and_gradient(case):
+            steps.append((case, (Layer(*trained(case)), *known)))
+        else:
+            print(f"\n{' '.join(case.cells)} has no exact gradient: damped steps do not settle.")
     print_contest("Its training step", columns, "fastest_step", steps, ["TorchDEQ"])
 
 
