@@ -19,5 +19,9 @@ NAMES = (
     "repairs",
 )
 
+failed = []
 for name in NAMES:
-    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
+    if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=False).returncode:
+        failed.append(name)
+if failed:
+    raise SystemExit(f"These benchmarks failed: {', '.join(failed)}")

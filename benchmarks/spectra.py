@@ -74,11 +74,14 @@ def fastest_arpack(f: Transition, z: Tensor, truth: Tensor) -> tuple[str, Callab
 
 
 def compare(f: Transition, z: Tensor, truth: Tensor) -> tuple[list[str], float, float]:
-    """One row's cells, and the leads over the faster peer: the audit's, and `spectrum`'s."""
+    """One row's cells, and the leads over the faster peer: the audit's, and `spectrum`'s.
+
+    If one of our radii is wrong, nothing is timed, and the leads are NaN.
+    """
     radii, products = as_audited(f, z)
     error = torch.stack([radii - truth, spectrum(f, z).radius.cpu() - truth]).abs().max()
     if not error <= ACCURACY:
-        raise SystemExit(f"our radii are off by {error:.1e}")
+        return [*"----", f"{error:.0e}", *"--"], math.nan, math.nan
     setting, arpack = fastest_arpack(f, z, truth)
     works = [partial(as_audited, f, z), partial(spectrum, f, z), arpack]
     if z[0].numel() <= LARGEST_DENSE and (by_dense(f, z) - truth).abs().max() <= ACCURACY:
@@ -100,15 +103,22 @@ def main() -> None:
     heading("Spectral radii", *COLUMNS, *columns, threads=1)
     audited: dict[bool, list[float]] = {True: [], False: []}
     alone: dict[bool, list[float]] = {True: [], False: []}
+    wrong = []
     with worker() as ask:
         for case in chosen_cases():
             cells, ratio, lone_ratio = ask("benchmarks.spectra:compare_case", case)
+            if math.isnan(ratio):
+                wrong.append(" ".join(case.cells))
+                row(*case.cells, *cells, "wrong", "-")
+                continue
             audited[case.tuned].append(ratio)
             alone[case.tuned].append(lone_ratio)
             row(*case.cells, *cells, f"{ratio:.1f}x", f"{lone_ratio:.1f}x")
     summary(audited)
     print("\nBy `spectrum`:")
     summary(alone)
+    if wrong:
+        raise SystemExit(f"a radius is off by more than {ACCURACY:g} in: {'; '.join(wrong)}")
 
 
 if __name__ == "__main__":
