@@ -2,9 +2,11 @@
 
 import copy
 import json
+import os
 import pickle
 import subprocess
 import sys
+from unittest import mock
 
 import lightning
 import pandas as pd
@@ -120,6 +122,7 @@ def test_lightning_ends_the_watch_when_training_raises(tmp_path):
 
 
 @pytest.mark.parametrize("has_hook", [False, True])
+@mock.patch.dict(os.environ)  # Lightning sets the variables that tell other trainers to use DDP.
 def test_lightning_under_ddp_does_not_repeat_the_training_step(tmp_path, has_hook):
     """DDP sends it through `forward`. The group is this process alone."""
 
