@@ -259,3 +259,23 @@ def test_the_page_draws_every_run_and_works_on_a_phone(opened):
         assert page.inner_text("h1") == "Ours <b>" and sample.HOSTILE in page.inner_text("table")
         assert "synthetic in b" in page.inner_text("main") and page.locator("img").count() == 0
         assert_usable(page)
+
+
+def test_a_median_that_flatters_says_so_in_every_format():
+    few_settle = sample.point(iterations_needed=[5.0] * 3 + [None] * 45)
+    unstable = audit(verdict="fail", points=[few_settle])
+    unstable.findings.append(sample.finding("unstable", "fail"))
+    comparison = compare({"a": [unstable, audit()], "b": audit()})
+    for name in ("a.csv", "a.tex", "a.html"):
+        comparison.save(name)
+        text = Path(name).read_text(encoding="utf-8")
+        assert "never settle or were not measured: 45 of 96 in a." in text
+        assert "unstable in 1 of 2 runs of a, though the median radius" in text
+
+
+def test_a_run_without_a_point_has_no_other_dtype():
+    solved, unsolved = audit(), audit(verdict="inconclusive", points=[])
+    origin = solved.provenance.model_copy(update={"dtype": "float64"})
+    solved = solved.model_copy(update={"provenance": origin})
+    assert "dtype" not in str(compare({"a": solved, "b": unsolved}))
+    assert "dtype" in str(compare({"a": solved, "b": audit()}))

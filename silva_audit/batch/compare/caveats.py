@@ -8,7 +8,7 @@ from ...report.document import Data
 from ...report.wording import count, listed, number
 from ...rules.regression import data_difference
 from ...settings import Settings
-from .runs import Run
+from .runs import SAMPLE_FIELDS, Run
 from .table import NO_POINT, Groups, Row
 
 # These change no figure beyond chance, or are told of in another way.
@@ -33,6 +33,7 @@ def caveats(groups: Groups, rows: Sequence[Row]) -> list[str]:
         *_about_the_data(groups),
         *_about_the_settings(groups),
         *_about_the_metric(groups, rows),
+        *_about_the_medians(groups, rows),
         *_about_the_runs(groups),
         *_about_the_points(groups, rows),
     ]
@@ -115,7 +116,7 @@ def _about_the_settings(groups: Groups) -> Iterator[str]:
         return lambda run: _setting_text(run.settings.get(key, defaults.get(key)))
 
     describers = {key: setting(key) for key in keys if key not in _UNCOMPARED_SETTINGS}
-    describers["the dtype"] = lambda run: run.provenance.dtype
+    describers["the dtype"] = lambda run: run.provenance.dtype if run.points else None
     describers["silva-audit"] = lambda run: run.provenance.versions.get("silva-audit")
     found = {name: _difference(groups, describe) for name, describe in describers.items()}
     if parts := [f"{name} is {difference}." for name, difference in found.items() if difference]:
@@ -155,6 +156,22 @@ def _about_the_metric(groups: Groups, rows: Sequence[Row]) -> Iterator[str]:
         yield f"There is no metric in {who}."
     if who := _runs_with(groups, lambda run: run.quality and run.quality.value is None):
         yield f"The metric is not finite in {who}; its mean leaves those runs out."
+
+
+def _about_the_medians(groups: Groups, rows: Sequence[Row]) -> Iterator[str]:
+    has_points = len({row.point for row in rows} - {NO_POINT}) > 1
+    for figure in SAMPLE_FIELDS:
+        losses = [
+            f"{row.left_out(figure):,} of {row.samples(figure):,} "
+            f"in {row.group}{f' at {row.point}' if has_points else ''}"
+            for row in rows
+            if row.left_out(figure)
+        ]
+        if losses:
+            why = "never settle or were not measured" if figure == "steps" else "were not measured"
+            yield f"The median {figure} leaves out samples that {why}: {listed(losses)}."
+    if who := _runs_with(groups, lambda r: any(p.hides_instability for p in r.points.values())):
+        yield f"Some fixed points are unstable in {who}, though the median radius does not show it."
 
 
 def _about_the_runs(groups: Groups) -> Iterator[str]:

@@ -65,16 +65,13 @@ class Layout:
             sentences.append(f"Metric: {self._metrics[0]}.")
         sentences.append(
             "Converged: a run's share of samples within the residual limit. "
-            "Radius and steps: a run's medians of the damped spectral radius, "
-            "and of the steps needed to reach that limit."
+            "Radius and steps: a run's medians of the damped spectral radius where the solver "
+            "stopped, and of the steps needed to reach that limit."
         )
         if self.has_points:
             sentences.append("A verdict and a metric are of the whole model.")
-        if any(row.is_partial(name) for row in self._rows for name in self.figures):
-            sentences.append(
-                f"{_PARTIAL} marks a median that leaves out samples without a value, "
-                "such as those that never settle."
-            )
+        if any(row.left_out(name) for row in self._rows for name in self.figures):
+            sentences.append(f"{_PARTIAL} marks a median that leaves out samples.")
         return " ".join(sentences)
 
     def _line(self, row: Row) -> Line:
@@ -96,7 +93,7 @@ class Layout:
             text = _with_deviation(100 * summary.mean, summary.sd and 100 * summary.sd, limit=100)
         else:
             text = _with_deviation(summary.mean, summary.sd, limit=1 if name == "radius" else None)
-        return Cell(text + (_PARTIAL if row.is_partial(name) else ""), "; ".join(remarks))
+        return Cell(text + (_PARTIAL if row.left_out(name) else ""), "; ".join(remarks))
 
 
 def _with_deviation(mean: float, sd: Number, limit: float | None) -> str:

@@ -8,7 +8,6 @@ import numpy as np
 
 from ...render.chart import BLUE, GREEN, GREY, LIMIT, ORANGE, PURPLE, Chart, Series, Style
 from ...report.wording import clean, count, number
-from .runs import PointFigures
 from .table import NO_POINT, Row
 
 _LANES = 8  # What one plot holds with legible labels.
@@ -116,12 +115,10 @@ def _over_runs(lanes: Lanes, figure: str, title: str, axis: str) -> Chart | None
 
 def _over_samples(lanes: Lanes, field: str, title: str, axis: str) -> Chart | None:
     """Return each lane's range, middle half and median, over the samples of all its runs."""
-    points: list[PointFigures] = []
+    points = [point for _, row in lanes for point in row.points]
     quartiles = []
     for lane, (_, row) in enumerate(lanes):
-        own = [run.points[row.point] for run in row.runs]
-        points += own
-        if len(values := np.concatenate([point.samples[field] for point in own])):
+        if len(values := np.concatenate([point.samples[field] for point in row.points])):
             quartiles.append([*np.quantile(values, [0, 0.25, 0.5, 0.75, 1]), -lane])
     if not quartiles:
         return None
@@ -129,7 +126,9 @@ def _over_samples(lanes: Lanes, field: str, title: str, axis: str) -> Chart | No
     spans, y = table[:, :-1], table[:, -1]
     is_residual = field == "residual"
     limits = {point.max_residual if is_residual else point.max_radius for point in points}
-    reading = "The samples of all runs together. Those with no finite value are left out."
+    reading = "The samples of all runs together."
+    if missing := sum(point.sample_count - len(point.samples[field]) for point in points):
+        reading += f" Not drawn: {count(missing, 'sample')} with no finite value."
     if is_residual and (spans == 0).any():
         spans[spans == 0] = spans[spans > 0].min(initial=min(limits)) / 10
         reading += " Exact zeros are drawn at the left end."

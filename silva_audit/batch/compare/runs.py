@@ -24,15 +24,20 @@ class PointFigures:
 
     Attributes:
         figures: `converged`, `radius` and `steps`, with `None` for what was not measured.
-        partial: The figures whose median leaves out samples that have no value.
+        sample_count: How many samples were audited.
+        left_out: How many of them the medians `radius` and `steps` leave out, for want of a value.
         samples: The finite values of `residual` and `damped_radius`, each (samples,).
         non_finite: Whether any sample's state has NaN or Inf.
+        hides_instability: Whether the rule `unstable` fired though the median radius is within its
+            limit. The rule judges every sample, and at its fixed point.
     """
 
     figures: dict[str, Number]
-    partial: frozenset[str]
+    sample_count: int
+    left_out: dict[str, int]
     samples: dict[str, NDArray[np.float64]]
     non_finite: bool
+    hides_instability: bool
     solver: Solver
     max_residual: float
     max_radius: float
@@ -89,12 +94,14 @@ def _figures(digest: Digest) -> PointFigures:
         return values[np.isfinite(values)]
 
     medians = {name: digest.spread(field).median for name, field in SAMPLE_FIELDS.items()}
-    counts = {name: len(known(field)) for name, field in SAMPLE_FIELDS.items()}
+    fired = {check.finding.rule for check in digest.checks if check.outcome in ("fail", "waived")}
     return PointFigures(
         figures={"converged": digest.converged, **medians},
-        partial=frozenset(name for name, n in counts.items() if 0 < n < digest.samples),
+        sample_count=digest.samples,
+        left_out={name: digest.samples - len(known(f)) for name, f in SAMPLE_FIELDS.items()},
         samples={field: known(field) for field in ("residual", "damped_radius")},
         non_finite=bool(digest.non_finite),
+        hides_instability="unstable" in fired and (medians["radius"] or 0) < digest.max_radius,
         solver=digest.point.solver,
         max_residual=digest.max_residual,
         max_radius=digest.max_radius,

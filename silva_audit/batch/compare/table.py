@@ -8,7 +8,7 @@ from typing import get_args
 
 from ...report.document import Verdict
 from ...report.record import Number
-from .runs import Run
+from .runs import PointFigures, Run
 
 FIGURES = ("metric", "converged", "radius", "steps")
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
@@ -52,10 +52,21 @@ class Row:
         names = (run.quality.metric for run in self.runs if run.quality)
         return next(names) if len(self.metrics) == 1 else ""
 
-    def is_partial(self, figure: str) -> bool:
-        """Return whether some run's median leaves out samples that have no value."""
-        points = (run.points[self.point] for run in self.runs if self.point in run.points)
-        return any(figure in point.partial for point in points)
+    def samples(self, figure: str) -> int:
+        """Return how many samples were audited, in the runs that have a figure."""
+        return sum(point.sample_count for point in self._having(figure))
+
+    def _having(self, figure: str) -> list[PointFigures]:
+        return [point for point in self.points if point.figures.get(figure) is not None]
+
+    @property
+    def points(self) -> list[PointFigures]:
+        """The row's point in each run."""
+        return [run.points[self.point] for run in self.runs if self.point in run.points]
+
+    def left_out(self, figure: str) -> int:
+        """Return how many samples a figure leaves out, in the runs that have it."""
+        return sum(point.left_out.get(figure, 0) for point in self._having(figure))
 
 
 def rows_of(groups: Groups) -> list[Row]:
