@@ -48,7 +48,8 @@ def test_a_run_tells_when_it_stopped_converging_and_became_unstable():
     before, after = words(page).split(" Validation Did it converge? ")
     for part in (
         "Training: stopped converging at step 150, and became unstable by step 300.",
-        "First failure: step 3.",
+        "500 steps (351 failed), 1 equilibrium point. First failure: step 3.",
+        "That goes for all 350 measured steps from there on.",
         "It had recovered from 1 lapse, the first at step 3.",
         "damped radius was 0.95 at step 200, and 1.04 at step 300.",
         "It began at 2 and ended at NaN or Inf. It was lowest at step 140: 0.25.",
@@ -107,7 +108,7 @@ def test_a_sweep_tells_what_the_rules_found_and_what_the_metric_did():
         "Stopped converging at epoch3.pt.",
         "Was it stable? Yes, where it was judged.",
         "It began at 80% and ended at 60%. It was highest at epoch2.pt: 95%.",
-        "want of an epoch or step: best.pt.",
+        "no epoch or step of its own: best.pt.",
     ):
         assert part in words(page)
     line, apart, _ = traces(page)[0]
@@ -133,6 +134,10 @@ def test_seeds_are_neither_joined_nor_told_as_a_story():
         ("checkpoint-500/model.safetensors checkpoint-1000/model.safetensors", 2),
         ("resnet18_seed3_e1.pt resnet18_seed3_e2.pt", 2),
         ("model_500.pt model_1000.pt", 2),
+        ("epoch4.pt epoch5_best.pt epoch6.pt last.pt", 3),
+        ("epoch4.pt epoch5.pt epoch5_best.pt best_epoch3.pt epoch5-last.pt", 2),
+        ("best_epoch3.pt best_epoch8.pt", 2),
+        ("epoch7_seed0.pt epoch9_seed1_best.pt", 0),
         ("seed0.pt seed1.pt", 0),
         ("0.pt 1.pt 42.pt", 0),
         ("width100.pt width200.pt", 0),

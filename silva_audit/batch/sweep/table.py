@@ -131,7 +131,9 @@ def summary_page(rows: list[Row]) -> str:
     if not in_run and len(others) > 1:
         notes.append(_NOT_ONE_RUN)
     if in_run and others:
-        notes.append(f"Left out of the story, for want of an epoch or step: {listed(others, 4)}.")
+        notes.append(
+            f"Left out of the story, with no epoch or step of its own: {listed(others, 4)}."
+        )
     table = [asdict(row) | {"in_run": row.checkpoint in in_run} for row in rows]
     return timeline_html("Sweep", table, x="checkpoint", note=" ".join(notes))
 

@@ -97,11 +97,11 @@ def _headline(whole: Run, stories: list[Story], outcome: str) -> str:
 def _tally(story: Story) -> str:
     """Return sentences that count the checkpoints or steps, and name the first that failed."""
     run = story.run
-    parts = [count(len(run.order), run.x), count(len(run.points), "equilibrium point")]
-    for verdict, verb in _VERBS.items():
-        if troubled := len(run.having(verdict)):
-            parts.append(f"{troubled:,} {verb}")
-    text = f"{', '.join(parts)}."
+    counts = {verb: len(run.having(verdict)) for verdict, verb in _VERBS.items()}
+    text = count(len(run.order), run.x)
+    if troubles := ", ".join(f"{n:,} {verb}" for verb, n in counts.items() if n):
+        text += f" ({troubles})"
+    text += f", {count(len(run.points), 'equilibrium point')}."
     if (first := run.first_failure()) is not None:
         row = run.rows[first]
         where = f', at the point "{row.get("point")}"' if len(run.points) > 1 else ""

@@ -142,7 +142,7 @@ def _clause(record: Record) -> str:
 
 def _course(record: Record) -> tuple[str, list[str]]:
     """Return the short answer and its details, for an ordered run that has lapses."""
-    run, trait, rows, spell = record.run, record.trait, record.rows, record.lasting_spell
+    run, rows, spell = record.run, record.rows, record.lasting_spell
     lapses = np.flatnonzero(~record.holds)
     short = f"{'Not always' if spell is None else 'No'}: it {_clause(record)}"
     if spell is None or record.loss is None:
@@ -157,7 +157,7 @@ def _course(record: Record) -> tuple[str, list[str]]:
         f"{record.figure(after)} at {run.label(after[0])}.",
     ]
     if (rest := len(rows) - start) > 1:
-        details.append(f"From there on it {trait.lacked} at {_share(len(spell), rest, run.x)}.")
+        details.append(f"That goes for {_share(len(spell), rest, run.x)} from there on.")
     if earlier := len(lapses) - len(spell):
         first = run.label(rows[lapses[0]])
         details.append(f"It had recovered from {count(earlier, 'lapse')}, the first at {first}.")
