@@ -52,7 +52,7 @@ def plain_text(report: ReportData) -> str:
     for check in outline.problems + outline.waived:
         whole = check.text
         if check.outcome != "waived":
-            whole = f"{sentence(check.finding.message)} {outline.remedies.of(check)}"
+            whole = f"{sentence(check.finding.message)} {outline.remedies.fix(check)}"
         blocks.append([log_safe(f"{check.label.upper()} {check.title}"), *_indented(whole)])
     for digest in outline.points:
         if advice := digest.advice:
@@ -149,7 +149,8 @@ class _Screen:
         for line in lines:
             line.rstrip()
         if len(lines) > most:
-            lines[most - 1].truncate(width - 4)
+            lines[most - 1] = lines[most - 1].wrap(self.console, width - 4)[0]
+            lines[most - 1].rstrip()
             lines[most - 1].append(" ...")
         return [self.text(" " * indent) + line for line in lines[:most]]
 
@@ -239,8 +240,7 @@ def _problems(outline: Outline, screen: _Screen, room: int) -> list[Text]:
         block = [screen.blank, *screen.wrap(check.title + also, 1, check.outcome)]
         # The first problem is always shown, and its message and remedy may share all the room.
         space = max((room - 4) // 2, 1) if is_first else 4
-        remedy = remedies.of(check)
-        fix = screen.wrap(f"Fix: {remedy}", space + 1, indent=2) if remedy else []
+        fix = screen.wrap(remedies.fix(check), space + 1, indent=2)
         if is_first:
             space = max(room - 4 - len(fix), space)
         block += screen.wrap(check.finding.message, space, indent=2) + fix

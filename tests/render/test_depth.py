@@ -136,7 +136,11 @@ def test_each_remedy_is_printed_once(name):
     ]
     text = words(name, sample.report("fail", [sample.point(no_advice=why)], findings))
     assert text.count("No solver helps") == text.count("as a penalty") == 1
-    assert "Or fix the depth" in text and "As for not-converged." in text
+    assert "Or fix the depth" in text and "As for" not in text
+    assert "also the fix for unstable." in text or "Fix for these 2 findings" in text
+    findings[1] = sample.finding("unstable", "fail", remedy=f"{why} Or damp it.")
+    text = words(name, sample.report("fail", [sample.point()], findings))
+    assert text.count("No solver helps") == 1 and "As for not-converged. Or damp it." in text
 
 
 @each_report_with_remedies

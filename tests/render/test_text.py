@@ -258,3 +258,9 @@ def test_the_gallery_opens_and_has_its_verdicts():
     found = {p.stem: Report.load(p).verdict for p in (ROOT / "reports/gallery").glob("*.json")}
     passing = dict.fromkeys(("healthy", "graph", "torchdeq", "looped-transformer"), "pass")
     assert found == passing | dict.fromkeys(("unstable", "unsafe-modules"), "fail")
+
+
+def test_the_summary_cuts_a_long_text_between_words():
+    finding = sample.finding("unstable", "fail", remedy="abcdefghijklmnopqrstuvwxy " * 200)
+    text = summary(sample.report("fail", [sample.point()], [finding]))
+    assert "abcdefghijklmnopqrstuvwxy ..." in text
