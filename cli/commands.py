@@ -184,12 +184,13 @@ def render(
     """Make any format from a saved report, without torch or the model. HTML by default."""
     with guarded():
         from silva_audit.batch.destination import Destination, Inputs
+        from silva_audit.batch.places import place_of
         from silva_audit.render.report import Report
-        from silva_audit.render.stamp import stamp_of
 
         names = split(formats) or ("html",)
         saved = Report.load(report).with_heading(heading_for(names, title, label))
-        destination = Destination(out, report.stem, names, Inputs([report]), stamp_of(saved).place)
+        saved = saved.read_from(place_of(report, out))
+        destination = Destination(out, report.stem, names, Inputs([report]), saved.stamp.place)
         paths = destination.add(saved)
         show_paths(paths)
         show_appendix_steps(saved, paths)

@@ -10,7 +10,7 @@ from ..report.record import Number
 from ..report.wording import count, number, sentence
 from .digest import Digest, percent
 from .loop_view import LoopView
-from .phrases import capitalised
+from .phrases import capitalised, joined
 from .spreads import position_steps
 
 _STAND_IN = "The model's own solver could not be run at other depths, so {} stood in for it."
@@ -61,8 +61,8 @@ def metric_sentence(quality: Quality | None, digest: Digest | None) -> str:
     if quality:
         as_run = f"{metric_figure(quality, quality.value, quality.error)} as run"
         of_tensor = f" of {quality.tensor}" if quality.tensor else ""
-        return f"The {quality.metric}{of_tensor} is {_joined([as_run, *figures])}."
-    return f"The share of predictions that stay the same is {_joined(figures)}." if figures else ""
+        return f"The {quality.metric}{of_tensor} is {joined([as_run, *figures])}."
+    return f"The share of predictions that stay the same is {joined(figures)}." if figures else ""
 
 
 def answers(loop: LoopView) -> list[Answer]:
@@ -239,7 +239,3 @@ def _loss(quality: Quality, depth: Depth, steps: int) -> float:
 
 def _at(depth: Depth, values: list[Number], steps: int) -> Number:
     return dict(zip(depth.steps, values, strict=False)).get(steps)
-
-
-def _joined(parts: list[str]) -> str:
-    return " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))

@@ -1,5 +1,6 @@
 """What the LaTeX appendix says: the part of a report that fits one page, in a paper's words."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,14 +13,18 @@ from .checks import Check
 from .depth_plots import depth_charts
 from .digest import Digest, percent
 from .outline import Outline
+from .phrases import capitalised, joined
 from .plots import eigenvalues, radii, residual_curves
 
 # What one page has room for. The worst come first, and the text says how many are left out.
 _TABLED_POINTS = 8
 _DESCRIBED_SETUPS = 3
-_QUOTED_FINDINGS = 3
+_QUOTED_CHARACTERS = 850  # Of findings, which share them with the rows of the table.
+_CHARACTERS_OF_A_POINT = 250
 _DIGEST_CHARACTERS = 12
 
+# As in "(worst first: 7, 2, ...)", which means nothing to a reader who does not have the data.
+_SAMPLE_NUMBERS = re.compile(r"(?<=samples) \((?:worst first: |sample )?\d[\d, .]*\)")
 _METHODS = {
     "arnoldi": "restarted Arnoldi iteration",
     "squaring": "repeated squaring of the Jacobian",
@@ -48,8 +53,8 @@ class Figure:
 
 def numerical_methods(outline: Outline) -> str:
     """Return the methods that the audit used, as in "GMRES and Hutchinson's estimator"."""
-    names = listed(_METHODS.get(name, name) for d in outline.points for name in d.point.methods)
-    return " and ".join(names.rsplit(", ", 1))
+    used = dict.fromkeys(name for digest in outline.points for name in digest.point.methods)
+    return joined([_METHODS.get(name, name) for name in used])
 
 
 def setups(outline: Outline) -> list[str]:
@@ -82,6 +87,9 @@ def results(outline: Outline) -> Iterator[str]:
     """Yield sentences on the metric, the depth and the advice, each where it matters most."""
     yield from outline.metrics[:1]
     for loop in outline.looped[:1]:
+        # Where a loop missed its fixed point, the findings say what it does, and need the room.
+        if outline.having("fail", "waived") and not loop.is_fixed_depth:
+            continue
         if outline.has_several_loops:
             yield f"Of the loop at `{loop.name}`:"
         yield from (answer.text for answer in answers(loop))
@@ -98,25 +106,30 @@ def results(outline: Outline) -> Iterator[str]:
 def findings(outline: Outline) -> Iterator[tuple[str, str]]:
     """Yield a label such as "Fail", and its text, for every rule that did not pass.
 
-    The worst few are quoted and the others named. Every waiver is given with its reason.
+    The worst is quoted, and others while there is room. Every waiver is given with its reason.
     """
     groups: dict[tuple[str, str, str | None], list[Check]] = {}
     for check in outline.problems + outline.waived:
         waiver = check.finding.waiver if check.outcome == "waived" else None
         groups.setdefault((check.label, check.finding.rule, waiver), []).append(check)
+    room = _QUOTED_CHARACTERS - _CHARACTERS_OF_A_POINT * len(tabled(outline))
     for rank, ((label, rule, waiver), checks) in enumerate(groups.items()):
         first = checks[0]
         places = listed((check.place for check in checks if check.place), 4)
         text = sentence(f"{rule} {places}")
+        message = sentence(_SAMPLE_NUMBERS.sub("", first.finding.message))
+        room -= 0 if waiver else len(message)
         if waiver:
             text += f" Reason for the waiver: {sentence(waiver)}"
-        elif rank < _QUOTED_FINDINGS:
+        elif rank == 0 or room >= 0:
             several = len({check.place for check in checks}) > 1
-            where = (
-                f"{first.place[:1].upper()}{first.place[1:]}: " if several and first.place else ""
-            )
-            text += f" {where}{sentence(first.finding.message)}"
+            where = f"{capitalised(first.place)}: " if several and first.place else ""
+            text += f" {where}{message}"
         yield label.capitalize(), text
+    if outline.skipped:
+        rules = listed((check.finding.rule for check in outline.skipped), len(outline.skipped))
+        places = listed((check.place for check in outline.skipped if check.place), 4)
+        yield "Not run", sentence(f"{rules} ({places})" if places and outline.points[1:] else rules)
 
 
 def tabled(outline: Outline) -> list[Digest]:
@@ -151,6 +164,12 @@ def table_remarks(outline: Outline) -> Iterator[str]:
     shown = tabled(outline)
     if len(shown) < len(outline.points):
         yield f"Shown: the {len(shown)} worst of {len(outline.points):,} points."
+    if any(
+        not d.is_fixed_depth and (d.converged or 0) < 1 and d.median("damped_radius") for d in shown
+    ):
+        yield "Unconverged samples may have another radius at their fixed points."
+    if waived := listed(d.name for d in shown if any(c.outcome == "waived" for c in d.checks)):
+        yield f"Findings were waived at {waived}."
     for digest in shown:
         if digest.non_finite:
             yield f"At {digest.name}, NaN or Inf in {count(len(digest.non_finite), 'sample')}."
@@ -188,7 +207,7 @@ def provenance(outline: Outline) -> str:
         _short_digest(data.sha256) if data.sha256 != origin.model.sha256 else None,
     )
     versions = (f"{name} {version}" for name, version in origin.versions.items())
-    about_run = (f"seed {origin.seed}", f"{origin.dtype} on {origin.device}", *versions)
+    about_run = (outline.run, *versions)
     parts = {"Model": about_model, "Data": about_data, "Audit": about_run}
     return " ".join(
         sentence(f"{name}: {'; '.join(filter(None, facts))}") for name, facts in parts.items()

@@ -16,7 +16,7 @@ from ..errors import AuditError, describe
 from ..plugins import Plugin
 from .atomic import write_atomically
 from .formats import OWN_SUFFIXES, Format, Renderer, all_formats, formats_named
-from .stamp import is_ours, stamp_lists, stamp_of, stamped
+from .stamp import is_ours, stamp_lists, stamped
 
 if TYPE_CHECKING:
     from .report import Report
@@ -59,7 +59,7 @@ def _write(report: "Report", targets: Mapping[Path, Format]) -> list[Path]:
             texts |= _texts(report, path, file_format)
         except FormatError as error:
             failures.append(error)
-    stamp = stamp_of(report)
+    stamp = report.stamp
     own = {p: stamped(text, stamp) for p, text in texts.items() if p.suffix.lower() in OWN_SUFFIXES}
     added = {path: text for path, text in texts.items() if path not in own}
     # The stamps are renamed into place first, so that a kill leaves no report without one.

@@ -11,7 +11,7 @@ from .bibliography import bibliography, cited
 from .outline import Outline
 from .pgfplots import axis
 from .templating import environment
-from .tex_text import escape
+from .tex_text import escape, typewriter
 
 if TYPE_CHECKING:
     from .report import Report
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 latex_environment = partial(
     environment,
     escape,
-    r"\texttt{%s}",
+    typewriter,
     block_start_string="<%",
     block_end_string="%>",
     variable_start_string="<<",

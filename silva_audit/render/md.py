@@ -4,7 +4,7 @@ import re
 
 from ..report.document import ReportData
 from .outline import READERS, Outline
-from .templating import environment
+from .templating import environment, html_code
 
 _SUMMARY_BYTES = 1_000_000  # GitHub refuses a step's summary above 1 MiB.
 # Markup of GitHub and Jekyll; an underscore inside a word is not.
@@ -19,7 +19,7 @@ def markdown(report: ReportData) -> str:
     Its lists are halved until it is within the size limit of a job summary.
     """
     outline = Outline(report)
-    template = environment(_escape, "<code>%s</code>").get_template("report.md.j2")
+    template = environment(_escape, html_code).get_template("report.md.j2")
     most = max(len(outline.checks), len(outline.points), len(report.citations), len(report.loops))
     while True:
         text = template.render(outline=outline, most=most, **READERS)

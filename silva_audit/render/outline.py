@@ -193,6 +193,13 @@ class Outline:
         return rows
 
     @property
+    def run(self) -> str:
+        """The seed, the device and the dtype, which is known only of a point."""
+        origin = self.report.provenance
+        dtype = f"{origin.dtype} " if self.points else ""
+        return f"seed {origin.seed}, {dtype}on {origin.device}"
+
+    @property
     def provenance(self) -> list[tuple[str, str]]:
         """What it takes to get the same report again."""
         origin, data, quality = self.report.provenance, self.data, self.report.quality
@@ -215,7 +222,7 @@ class Outline:
             "Samples": f"{data.samples:,}",
             "Costly checks": costly,
             "Metric": metric,
-            "Run": f"seed {origin.seed}, {origin.dtype} on {origin.device}",
+            "Run": self.run,
             "Versions": ", ".join(f"{name} {v}" for name, v in origin.versions.items()),
             "Created": origin.created and f"{origin.created}, in {number(origin.seconds)} s",
             "Time by stage": _stage_times(origin.stages),

@@ -14,7 +14,7 @@ from .loop_view import LoopView
 from .outline import READERS, Outline
 from .plots import charts
 from .sample_table import sample_table
-from .templating import asset, environment
+from .templating import asset, environment, html_code
 
 
 class InSweep:
@@ -55,7 +55,7 @@ def offline_page(template: str, drawn: Iterable[Chart], **context: object) -> st
     plotly.js is inside the page if any chart is `drawn`.
     """
     return (
-        environment(html.escape, "<code>%s</code>")
+        environment(html.escape, html_code)
         .get_template(template)
         .render(
             context,

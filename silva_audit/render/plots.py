@@ -53,7 +53,7 @@ def charts(digest: Digest) -> list[Chart]:
 def residual_curves(digest: Digest) -> Chart | None:
     """Return |f(z) - z| / |f(z)| along the solve, for the worst samples and some of the rest."""
     curves = [curve for curve in digest.point.curves if curve.residual]
-    if not curves:
+    if all(value is None for curve in curves for value in curve.residual):
         return None
     step = stride(len(curves), _OTHER_CURVES)
     worst, *others = (
@@ -68,7 +68,7 @@ def residual_curves(digest: Digest) -> Chart | None:
     ]
     series.append(_curve(f"worst (sample {worst.sample})", _WORST, worst.residual, worst.sample))
     longest = max(len(curve.residual) for curve in (worst, *others))
-    reading = "A curve is one sample's residual, |f(z) - z| / |f(z)|"
+    reading = "A curve is one sample's residual"
     if digest.is_fixed_depth:
         reading += "; below the dashed line, it is at rest."
     else:

@@ -10,6 +10,7 @@ from .files import save
 from .formats import Format
 from .heading import Heading
 from .md import notebook_html
+from .stamp import Stamp, stamp_of
 from .terminal import plain_text
 
 
@@ -18,6 +19,19 @@ class Report(ReportData):
 
     _formats: tuple[Format, ...] = ()
     _heading: Heading = Heading()
+    _json_place: str = ""
+
+    @property
+    def stamp(self) -> Stamp:
+        """What marks its files as this model's. A model without a file is known by the JSON's."""
+        stamp = stamp_of(self)
+        return stamp if stamp.place else Stamp(self._json_place, self._json_place)
+
+    def read_from(self, place: str) -> "Report":
+        """Return a copy that knows the digest of its JSON file's path."""
+        copy = self.model_copy()
+        copy._json_place = place
+        return copy
 
     @property
     def heading(self) -> Heading:

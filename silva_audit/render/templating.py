@@ -23,8 +23,15 @@ def asset(name: str) -> str:
     return files("silva_audit.templates").joinpath(name).read_text(encoding="utf-8")
 
 
+def html_code(escaped: str) -> str:
+    """Return an escaped text as code in HTML, which Markdown may hold too."""
+    return f"<code>{escaped}</code>"
+
+
 @cache
-def environment(escape: Callable[[str], str], code: str, **syntax: Any) -> Environment:
+def environment(
+    escape: Callable[[str], str], code: Callable[[str], str], **syntax: Any
+) -> Environment:
     """Return the Jinja environment for one language, such as HTML.
 
     Beside the filters for numbers, it has `prose` for a message with code between backticks,
@@ -33,7 +40,7 @@ def environment(escape: Callable[[str], str], code: str, **syntax: Any) -> Envir
 
     Args:
         escape: Returns the language's spelling of a plain text.
-        code: The language's markup for code, with `%s` for the escaped text.
+        code: Returns an escaped text in the language's markup for code.
         syntax: Jinja's delimiters, for a language in which the usual ones mean something.
     """
 
@@ -42,7 +49,7 @@ def environment(escape: Callable[[str], str], code: str, **syntax: Any) -> Envir
 
     def prose(message: str) -> Markup:
         pieces = wording.spans(message)
-        return Markup("".join(code % escape(s) if is_code else escape(s) for s, is_code in pieces))
+        return Markup("".join(code(escape(s)) if is_code else escape(s) for s, is_code in pieces))
 
     def linked(value: object, form: str) -> Markup:
         text, end, pieces = wording.clean(value), 0, []
@@ -66,7 +73,7 @@ def environment(escape: Callable[[str], str], code: str, **syntax: Any) -> Envir
     jinja.filters.update(
         prose=prose,
         linked=linked,
-        code=lambda value: Markup(code % escaped(value)),
+        code=lambda value: Markup(code(str(escaped(value)))),
         verbatim=lambda value: Markup(wording.clean(value)),
         number=wording.number,
         capitalised=capitalised,

@@ -46,7 +46,8 @@ _COMMAND_OR_SPECIAL = re.compile(
 )
 _LIGATURE = re.compile(r"([-',])(?=\1)")  # TeX prints each of -- '' and ,, as one sign.
 _LONG_WORD = re.compile(r"\S{20,}")
-_LONGEST_UNBROKEN = 16
+_UNBROKEN = re.compile(r"-*[^-._/,(]{0,16}[-._/,(]|.{1,16}")
+_QUOTE = re.compile(r"(?<!\\)'")  # After a backslash it is an accent.
 
 
 def escape(text: str) -> str:
@@ -55,10 +56,19 @@ def escape(text: str) -> str:
     pieces = [_glyph(char) for char in text]
     # A path, a digest or a URL must be able to break.
     for word in _LONG_WORD.finditer(text):
-        for length, index in enumerate(range(word.start(), word.end() - 1), 1):
-            if text[index] in "._/,(" or length % _LONGEST_UNBROKEN == 0:
-                pieces[index] += r"\allowbreak{}"
+        for part in _UNBROKEN.finditer(text, word.start(), word.end()):
+            if part.end() < word.end():
+                pieces[part.end() - 1] += r"\allowbreak{}"
     return _LIGATURE.sub(r"\1{}", "".join(pieces))
+
+
+def typewriter(escaped: str) -> str:
+    """Return the result of `escape` as code that can be copied from the PDF into a shell.
+
+    By default, TeX draws an underscore as a rule, which is no character, and curls a quote.
+    """
+    straight = _QUOTE.sub(r"\\textquotesingle{}", escaped.replace(r"\_", r"{\char95}"))
+    return rf"\texttt{{{straight}}}"
 
 
 def plain(latex: str) -> str:

@@ -93,3 +93,27 @@ def test_the_terminal_says_how_to_use_it(tmp_path, monkeypatch):
     assert r"\section{Ours}\label{sec:x}" in (tmp_path / "reports/net.tex").read_text()
     assert "paper" not in running.run("render", "net.json", "--format=md").out
     assert running.run("render", "net.json", "--title=Ours").refused("add tex to --format")
+
+
+def test_rendering_a_namesake_keeps_the_first_appendix(tmp_path, monkeypatch):
+    running.enter(tmp_path, monkeypatch)
+    sample.healthy().save("ours/seed0.json")
+    sample.failing().save("theirs/seed0.json")
+    for method in ("ours", "ours", "theirs"):
+        assert running.run("render", f"{method}/seed0.json", "--format=tex").code == 0
+    (first,) = tmp_path.glob("reports/seed0.*.tex")
+    assert "Verdict: pass" in first.read_text() and first.with_suffix(".bib").exists()
+    assert "Verdict: fail" in (tmp_path / "reports/seed0.tex").read_text()
+
+
+def test_the_table_says_what_its_figures_do_not_show():
+    assert "Findings were waived at layers.1." in latex(sample.failing())
+    assert "another radius at their fixed points" in latex(sample.failing())
+    assert "another radius" not in latex(sample.healthy())
+
+
+def test_nothing_is_drawn_or_said_of_what_was_not_measured():
+    broken = {"residual": [None], "finite": [False], "damped_radius": [None], "eigenvalues": []}
+    point = sample.point(samples=1, curves=[{"sample": 0, "residual": [None] * 9}], **broken)
+    assert "figure" not in latex(sample.report("fail", [point], []))
+    assert "unknown" not in latex(changed(sample.empty(), dtype="unknown"))

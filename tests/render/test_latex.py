@@ -4,7 +4,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
+from silva_audit import Report, audit
 from silva_audit.render.tex_text import escape
 from silva_audit.report.document import Citation
 from tests.cli import running
@@ -82,6 +84,38 @@ def test_a_paper_with_two_appendices_and_a_comparison(tmp_path, monkeypatch):
     assert "The100%run" in first and "Verdict:pass" in first and "runs/a/model.pt" in first
     assert "Verdict:fail" in second and "(Table3,Figure2)" in second
     assert [works.count(title) for title in ("DeepEquilibriumModels", "Apples", "Pears")] == [1] * 3
+
+
+def test_a_loop_that_fails_fits_a_page_and_its_command_can_be_copied(tmp_path):
+    torch.manual_seed(0)
+    weight, x = torch.randn(8, 8), torch.randn(16, 8)
+
+    def chaotic(x):
+        z = torch.zeros_like(x)
+        for _ in range(12):
+            z = torch.tanh(z @ weight + x)
+        return z
+
+    report = audit(chaotic, x, labels=x.argmax(1))
+    command = "silva-audit run_1/epoch_10.pt --data 'my data.pt' --model my_net.py:Net --trust"
+    origin = report.provenance.model_copy(update={"command": command})
+    report.model_copy(update={"provenance": origin}).save(tmp_path / "audit.tex")
+    typeset(tmp_path, r"\input{audit}")
+    page, _ = run(tmp_path, "pdftotext", "-raw", "paper.pdf", "-").split("\f")
+    assert "Fail: unstable" in page.replace("\n", " ") and "worst first" not in page
+    assert command.replace(" ", "") in re.sub(r"\s", "", page)
+
+
+def test_two_points_that_fail_fit_a_page(tmp_path):
+    gallery = Path(__file__).parents[2] / "reports/gallery"
+    Report.load(gallery / "unstable.json").save(tmp_path / "audit.tex")
+    typeset(tmp_path, r"\input{audit}")
+    assert run(tmp_path, "pdftotext", "paper.pdf", "-").count("\f") == 1
+
+
+def test_a_long_word_breaks_at_its_own_joints():
+    assert escape("unreachable-tolerance") == r"unreachable-\allowbreak{}tolerance"
+    assert escape("a" * 20) == "a" * 16 + r"\allowbreak{}aaaa"
 
 
 def test_looped_models_and_extreme_numbers_compile_in_two_columns(tmp_path):
