@@ -2,7 +2,7 @@
 
 from .depth import Setting
 from .record import Number, Record
-from .wording import count, number
+from .wording import count, metric_change, number
 
 
 class Advice(Record):
@@ -37,6 +37,7 @@ class Advice(Record):
     """Why the solve fell short, where its stopping test is to blame."""
     missed: int = 0
     """How many samples stay unsound, within `allowed-share`."""
+    metric_name: str | None = None
     metric: Number = None
     own_metric: Number = None
     agreement: Number = None
@@ -60,9 +61,7 @@ class Advice(Record):
         if self.calls is not None and self.own_calls is not None:
             text += f", in {count(round(self.calls), 'call')} of f against {self.own_calls:.0f} now"
         if self.metric is not None:
-            return (
-                f"{text}. The metric goes from {number(self.own_metric)} to {number(self.metric)}."
-            )
+            return f"{text}. The {metric_change(self.metric_name, self.own_metric, self.metric)}."
         if self.agreement is None:
             return f"{text}."
         if self.agreement == 1:

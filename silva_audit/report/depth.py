@@ -48,6 +48,7 @@ class Depth(Record):
     own: int
     """The model's own depth, which is among `steps`."""
     steps: list[int]
+    metric_name: str | None = None
     metric: list[Number] | None = None
     metric_error: list[Number] | None = None
     agreement: list[Number]

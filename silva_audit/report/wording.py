@@ -54,6 +54,27 @@ def estimate(value: float | None, error: float | None, limit: float | None = Non
     return f"{text} ± {number(error, digits=2)}"
 
 
+def percent(share: float | None) -> str:
+    """Return a share as in "95.3%". Only 0 and 1 themselves read as "0%" and "100%"."""
+    if share is None or math.isnan(share):
+        return "n/a"
+    return f"{100 * share:.2g}%" if share < 0.1 else f"{number(100 * share, 100, digits=3)}%"
+
+
+def metric_text(name: str | None, value: float | None) -> str:
+    """Return a value of the metric called `name`. An accuracy is a percentage."""
+    if value is None or not math.isfinite(value):
+        return "not finite"
+    return percent(value) if name == "accuracy" and 0 <= value <= 1 else number(value, digits=4)
+
+
+def metric_change(name: str | None, before: float | None, after: float | None) -> str:
+    """Return a phrase such as "accuracy goes from 95% to 90%" or "mse stays at 0.25"."""
+    old, new = metric_text(name, before), metric_text(name, after)
+    change = f"stays at {old}" if old == new else f"goes from {old} to {new}"
+    return f"{name or 'metric'} {change}"
+
+
 def count(n: int, noun: str) -> str:
     """Return a phrase such as "1 sample" and "2,048 samples"."""
     return f"{n:,} {noun}{'' if n == 1 else 's'}"

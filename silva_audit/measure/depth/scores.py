@@ -133,6 +133,7 @@ class Scores:
             return curve
         reference = own.score.summary()
         measured = {
+            "metric_name": reference.metric,
             "metric": [scores[depth].value for depth in steps],
             "metric_error": [scores[depth].error for depth in steps],
             "best": min(steps, key=lambda depth: scores[depth].summary().loss_against(reference)),
