@@ -61,7 +61,8 @@ class Gauge:
         if self.coarse:
             limit = self.limit**degree
             return _CoarsePower(limit=limit, coarse=True, root=self, degree=degree)
-        rtol = tolerances.POWER_RTOL_SHARE * degree * self.rtol
+        # Of the bar's two sides, the lower one grows more when the root is taken.
+        rtol = tolerances.POWER_RTOL_SHARE * (1 - max(0.0, 1 - self.rtol) ** degree)
         return Gauge(1.0, rtol, self.limit**degree, self.floor**degree)
 
     def tolerance(self, value: Tensor) -> Tensor:

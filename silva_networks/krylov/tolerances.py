@@ -56,7 +56,7 @@ DEFAULT_RTOL = 1e-3
 RADIUS_FLOOR = 0.05
 # A bar is narrowed to this share of the distance to the limit, so that it lies clear of it.
 LIMIT_DISTANCE_SHARE = 0.5
-# A root divides a relative error by its degree only to first order. This leaves room for the rest.
+# A power is held to this share of what its root allows, so that no bar ends on the tolerance.
 POWER_RTOL_SHARE = 0.98
 
 # --- Coarse searches ---

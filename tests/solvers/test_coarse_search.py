@@ -114,6 +114,13 @@ def test_a_map_with_one_eigenvalue_shows_no_other():
     assert values[residuals < 1e-2].tolist() == pytest.approx([0.5])
 
 
+@pytest.mark.parametrize("rtol", [1e-3, 2e-2, 0.3])
+def test_a_bar_that_a_power_accepts_is_accepted_at_its_root(rtol):
+    """Otherwise the matrix is formed after all, at the cost of a product for each element."""
+    power = torch.tensor(0.8**5)
+    assert (power - Gauge(rtol=rtol).powered(5).tolerance(power)) ** 0.2 >= 0.8 * (1 - rtol)
+
+
 @pytest.mark.parametrize("memory", [2**30, 2**23])
 def test_stragglers_and_groups_run_alone(memory):
     values = torch.stack([disc(0.1 + k / 100) for k in range(7)] + [disc(0.85)]).roll(3, 0)

@@ -91,6 +91,8 @@ class Replay:
         for parts in (self.parts_of(self.held), *self._pushed_states()):
             following = self.following(self.values(parts))
             masks = [mask & (a == b) for mask, a, b in zip(masks, parts, following, strict=True)]
+            if not any(mask.any() for mask in masks):
+                return self
         moving = {slot: m for slot, m in zip(self.slots, masks, strict=True) if not m.all()}
         if not moving:
             return self
