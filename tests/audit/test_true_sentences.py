@@ -150,7 +150,7 @@ def test_samples_that_the_advice_brings_to_rest_are_said_to_settle():
 def test_a_cycle_that_damping_cures_settles_with_that_change_or_is_refused_in_a_sentence():
     model = Loop(lambda net, z, x: (x - 1.5 * z + 0.1 * net.body(z)).tanh(), start=0.0)
     report = audit(model, X, select=[*SOLVE_RULES, "overthinking"])
-    assert "Does it settle? Yes, with the advised change. As it is," in words(report)
+    assert "Does it settle? Yes, with the advised change. Without it:" in words(report)
     refusal = audit(model, X, labels=model(X).detach(), select=SOLVE_RULES).points[0].no_advice
     assert refusal.startswith("The solve converges if you give the loop at test_true_sentences.py")
 
