@@ -7,8 +7,8 @@ from typing import NamedTuple
 from ..report.depth import HELD_STEP, Depth
 from ..report.quality import Quality
 from ..report.record import Number
-from ..report.wording import count, number, sentence
-from .digest import Digest, percent
+from ..report.wording import count, metric_text, number, percent, sentence
+from .digest import Digest
 from .loop_view import LoopView
 from .phrases import capitalised, joined
 from .spreads import position_steps
@@ -40,11 +40,10 @@ class DepthRow(NamedTuple):
 
 def metric_figure(quality: Quality, value: Number, error: Number = None) -> str:
     """Return a value of the report's metric, with its standard error if that is given."""
-    if value is None:
-        return "not finite"
-    if quality.metric == "accuracy":
-        return percent(value) + (f" ± {percent(error)}" if error else "")
-    return number(value, digits=4) + (f" ± {number(error, digits=2)}" if error else "")
+    text = metric_text(quality.metric, value)
+    if value is None or not error:
+        return text
+    return f"{text} ± {percent(error) if text.endswith('%') else number(error, digits=2)}"
 
 
 def metric_sentence(quality: Quality | None, digest: Digest | None) -> str:

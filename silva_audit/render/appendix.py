@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..report.document import FIXED_POINT_RULES
-from ..report.wording import count, listed, number, sentence
+from ..report.wording import count, listed, number, percent, sentence
 from .answers import answers
 from .chart import Chart
 from .checks import Check
 from .depth_plots import depth_charts
-from .digest import Digest, percent
+from .digest import Digest
 from .outline import Outline
 from .phrases import capitalised, joined
 from .plots import eigenvalues, radii, residual_curves

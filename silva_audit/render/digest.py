@@ -19,7 +19,7 @@ from ..report.distribution import (
 from ..report.document import ReportData
 from ..report.evidence import Term
 from ..report.point import Point
-from ..report.wording import count, estimate, listed, number, shape
+from ..report.wording import count, estimate, listed, number, percent, shape
 from .checks import LABELS, Outcome, worst_first
 from .loop_view import LoopView
 
@@ -43,13 +43,6 @@ ROLES = {
     "Phi": "output map",
 }
 _ONE_LINE = re.compile(r"(?:Set|Use) `([^`]+)`\.")
-
-
-def percent(share: float | None) -> str:
-    """Return a share as in "95.3%". Only 0 and 1 themselves read as "0%" and "100%"."""
-    if share is None or math.isnan(share):
-        return "n/a"
-    return f"{100 * share:.2g}%" if share < 0.1 else f"{number(100 * share, 100, digits=3)}%"
 
 
 class Digest(LoopView):

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..report.document import FIXED_POINT_RULES, Citation, ReportData
-from ..report.wording import count, listed, number, sentence
+from ..report.wording import count, listed, number, percent, sentence
 from .answers import answers, depth_notes, depth_rows, metric_sentence
 from .checks import WORST_FIRST, Check, Outcome, worst_first
-from .digest import ROLES, Digest, percent
+from .digest import ROLES, Digest
 from .facts import facts
 from .loop_view import LoopView
 from .phrases import capitalised, named

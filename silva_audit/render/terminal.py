@@ -8,10 +8,10 @@ import textwrap
 from typing import TYPE_CHECKING
 
 from ..report.document import ReportData
-from ..report.wording import clean, count, listed, sentence
+from ..report.wording import clean, count, listed, percent, sentence
 from .answers import answers, depth_notes
 from .checks import Check, Outcome
-from .digest import Digest, percent
+from .digest import Digest
 from .loop_view import LoopView
 from .outline import Outline
 from .remedies import Remedies

@@ -9,10 +9,11 @@ import pytest
 
 from silva_audit.render import markdown
 from silva_audit.render.depth_plots import depth_charts
-from silva_audit.render.digest import Digest, percent
+from silva_audit.render.digest import Digest
 from silva_audit.render.trajectory_plots import residual_map
 from silva_audit.report.distribution import converged_share, spread
 from silva_audit.report.loops import STEP_CHANGES, ConsideredLoop
+from silva_audit.report.wording import metric_change, percent
 from tests.render import sample_reports as sample
 from tests.render.test_text import TEXTS, every_format, summary
 
@@ -176,3 +177,9 @@ def test_images_lie_side_by_side_with_their_first_row_on_top():
 def test_records_whose_lists_do_not_fit_still_render(render):
     report = sample.looped(depth={"steps": [8]}, worst={"shape": [5, 5]})
     assert "No equilibrium is claimed" in render(report)
+
+
+def test_a_metric_that_does_not_change_is_said_to_stay():
+    assert metric_change("accuracy", 0.9375, 0.9375) == "accuracy stays at 93.8%"
+    assert metric_change("accuracy", 0.9582, 0.9554) == "accuracy goes from 95.8% to 95.5%"
+    assert metric_change("mse", 0.25, None) == "mse goes from 0.25 to not finite"

@@ -49,7 +49,7 @@ def test_a_run_tells_when_it_stopped_converging_and_became_unstable():
     for part in (
         "Training: stopped converging at step 150, and became unstable by step 300.",
         "500 steps (351 failed), 1 equilibrium point. First failure: step 3.",
-        "That goes for all 350 measured steps from there on.",
+        "From there on it did not converge at 350 of 350 measured steps.",
         "It had recovered from 1 lapse, the first at step 3.",
         "damped radius was 0.95 at step 200, and 1.04 at step 300.",
         "It began at 2 and ended at NaN or Inf. It was lowest at step 140: 0.25.",

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from ...report.wording import count, listed, number
+from ...report.wording import count, listed, metric_text
 from ..answers import Answer
-from ..digest import percent
 from ..phrases import capitalised
 from .record import CONVERGENCE, STABILITY, Record
 from .run import Indices, Run
@@ -88,7 +87,7 @@ class Story:
         lowest, highest = known[values[known].argmin()], known[values[known].argmax()]
 
         def figure(k: int) -> str:
-            return metric_text(name, values[k])
+            return "NaN or Inf" if np.isnan(values[k]) else metric_text(name, values[k])
 
         details = [
             f"It was {word} at {run.label(k)}: {figure(k)}."
@@ -110,13 +109,6 @@ class Story:
                 )
         short = f"It began at {figure(members[0])} and ended at {figure(members[-1])}"
         return Answer(question, short, " ".join(details))
-
-
-def metric_text(name: str, value: float) -> str:
-    """Return a metric's value for a reader: an accuracy as a percentage, as its report has it."""
-    if np.isnan(value):
-        return "NaN or Inf"
-    return percent(value) if name == "accuracy" and 0 <= value <= 1 else number(value, digits=4)
 
 
 def _quoted_points(run: Run, rows: Indices) -> str:
@@ -157,7 +149,8 @@ def _course(record: Record) -> tuple[str, list[str]]:
         f"{record.figure(after)} at {run.label(after[0])}.",
     ]
     if (rest := len(rows) - start) > 1:
-        details.append(f"That goes for {_share(len(spell), rest, run.x)} from there on.")
+        share = f"{len(spell):,} of {rest:,} measured {run.x}s"
+        details.append(f"From there on it {record.trait.lacked} at {share}.")
     if earlier := len(lapses) - len(spell):
         first = run.label(rows[lapses[0]])
         details.append(f"It had recovered from {count(earlier, 'lapse')}, the first at {first}.")

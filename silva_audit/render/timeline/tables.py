@@ -6,12 +6,10 @@ from urllib.parse import quote
 
 import numpy as np
 
-from ...report.wording import clean, number
-from ..digest import percent
+from ...report.wording import clean, metric_text, number, percent
 from ..phrases import capitalised
 from .record import CONVERGENCE, STABILITY, Record
 from .run import Row, Run, as_float
-from .story import metric_text
 
 
 class Spell(NamedTuple):
