@@ -2,7 +2,7 @@
 
 from ..report.document import Finding, Status
 from ..report.point import Point
-from ..report.wording import count, number
+from ..report.wording import count, metric_change, number
 from ..settings import Settings
 from . import tolerances as tol
 from .findings import finding, solver_remedy
@@ -21,7 +21,7 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
     if drift.unreached:
         text += f" and changes the largest value of {count(drift.unreached, 'position')}"
     if drift.metric is not None and point.depth and (own := point.depth.own_metric) is not None:
-        text += f"; the metric goes from {number(own)} to {number(drift.metric)}"
+        text += f"; the {metric_change(point.depth.metric_name, own, drift.metric)}"
     # A prediction that flips within rounding was a tie.
     flips = drift.own_flips > 0 and drift.own_change > point.residual_floor
     drifts = flips or drift.unreached or drift.own_change > limit

@@ -3,7 +3,7 @@
 from ..report.depth import HELD_STEP, Depth
 from ..report.document import Finding
 from ..report.point import Point
-from ..report.wording import count, number
+from ..report.wording import count, metric_text
 from ..settings import Settings
 from .findings import finding
 from .rule import Rule
@@ -33,13 +33,12 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
 def _by_metric(depth: Depth) -> Finding:
     assert depth.metric is not None
     at = dict(zip(depth.steps, depth.metric, strict=True))
-    own = f"The metric is {number(depth.own_metric)} at the model's own {count(depth.own, 'step')}"
+    name = depth.metric_name or "metric"
+    value = metric_text(name, depth.own_metric)
+    own = f"The {name} is {value} at the model's own {count(depth.own, 'step')}"
     if not depth.worse:
         return finding("pass", f"{own}, and not clearly worse at up to {depth.steps[-1]}.")
-    later = [
-        f"{'not finite' if at[steps] is None else number(at[steps])} at {steps}"
-        for steps in depth.named_worse
-    ]
+    later = [f"{metric_text(name, at[steps])} at {steps}" for steps in depth.named_worse]
     text = f"{own}, but {' and '.join(later)}. It is best at {depth.best}."
     return finding(
         "warn", text, _remedy(depth), value=at[depth.named_worse[-1]], limit=depth.own_metric
