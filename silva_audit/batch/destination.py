@@ -18,6 +18,7 @@ from ..render.files import FormatError, outputs, write
 from ..render.outdated import Suspended, mark_outdated, reports_on_disk, restore, suspend
 from ..render.report import Report
 from ..render.stamp import is_ours, move_report, read_stamp, stamp_of
+from ..runtime.locations import files_of_model, weights_file
 from .lock import locked
 
 SWEEP_PAGE, SWEEP_TABLE, SWEEP_LEDGER = "sweep.html", "sweep.csv", ".sweep.jsonl"
@@ -39,10 +40,17 @@ def stem_of(model: Path) -> str:
 
 
 class Inputs:
-    """The files that a run reads. They are never overwritten or moved, under any name or link."""
+    """The files that a run reads. They are never overwritten or moved, under any name or link.
+
+    A model's folder stands for its files too, but for reports of ours.
+    """
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._identities = {_identity(path) for path in paths} - {None}
+        named = list(paths)
+        for folder in list(filter(weights_file, named)):
+            with contextlib.suppress(OSError):  # Loading the model will say what is wrong.
+                named += [file for file in files_of_model(folder) if not is_ours(file)]
+        self._identities = {_identity(path) for path in named} - {None}
 
     def __contains__(self, path: Path) -> bool:
         return _identity(path) in self._identities

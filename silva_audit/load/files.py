@@ -19,6 +19,8 @@ _LOADING = threading.RLock()
 
 UNTRUSTED = "if you trust the file's author, pass --trust"
 """Ends the refusal of anything that could run code."""
+NEEDS_FACTORY = "pass --model FILE.py:FACTORY, a function that builds it"
+"""Ends the refusal of weights whose module cannot be built."""
 
 
 class Kind(Enum):

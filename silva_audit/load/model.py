@@ -15,15 +15,30 @@ from ..errors import AuditError
 from ..report.document import Source
 from ..runtime.binding import is_label, likeliest_labels
 from ..runtime.labels import Labels
-from ..runtime.locations import CONFIG, is_hub_name, weights_file
-from ..runtime.quoting import quoted_list
+from ..runtime.locations import (
+    CONFIG,
+    INDEX_SUFFIX,
+    is_hub_name,
+    is_part_of_pretrained,
+    weights_files,
+)
+from ..runtime.quoting import quoted, quoted_list
 from ..settings import Limits
 from .arrays import as_tensors, read_safetensors
-from .files import FileFault, Kind, ModuleFault, kind_of, reading, sha256, sha256_of_all
+from .files import (
+    NEEDS_FACTORY,
+    FileFault,
+    Kind,
+    ModuleFault,
+    kind_of,
+    reading,
+    sha256,
+    sha256_of_all,
+)
 from .folders import build_pretrained, download, read_folder
 from .pickles import PICKLED, Placeholder, check_loops, check_structure, read_checkpoint, vet
 from .usercode import OwnCode, call_function, import_file, import_home, split_reference
-from .weights import bare_name, choose, entries, load_weights, placeholders
+from .weights import bare_name, choose, entries, is_optimiser_state, load_weights, placeholders
 
 _FACTORY = "--model FILE.py:FACTORY"
 
@@ -93,6 +108,8 @@ def read_model_file(path: Path, own: Callable[[str], Any], limits: Limits, *, tr
 def _kind_of_model(path: Path) -> Kind:
     kind = kind_of(path)
     if kind not in (*PICKLED, Kind.SAFETENSORS):
+        if is_part_of_pretrained(path):
+            raise FileFault("is only a part of a saved model; pass its folder")
         raise FileFault(
             f"is {kind.value}, not a model; pass a file that torch.save or safetensors wrote"
         )
@@ -125,9 +142,11 @@ class _Loader:
         modules = [import_file(file) for file in self.imports]
         builder = None if self.factory is None else _builder(self.factory)
         self.own = OwnCode([*modules, builder[0]] if builder else modules)
-        saved, files = (
-            read_folder(path, self._read, self.limits) if folder else (self._read(path), [])
-        )
+        if folder:
+            saved, files = read_folder(folder, self._read, self.limits)
+            notes += _unused_formats(folder)
+        else:
+            saved, files = self._read(path), []
         inputs = saved.get("inputs") if isinstance(saved, Mapping) else None
         labels = {} if inputs is None else _labels_beside(saved)
         if not self.trust:
@@ -173,11 +192,19 @@ class _Loader:
                     unread[path] = Placeholder(type(value).__name__, fault, [held.pop(path)])
         if self.key in unread:
             raise unread[self.key].fault
+        optimiser = {path for path in held if is_optimiser_state(path, held[path])}
+        if self.key is None:
+            held = {path: entry for path, entry in held.items() if path not in optimiser}
         if held:
             return held, unread
         for path, placeholder in unread.items():
             if placeholder.may_hold_weights or path in ("", "model", "state_dict"):
                 raise placeholder.fault
+        if optimiser:
+            raise FileFault(
+                f"holds only an optimiser's state, under {quoted_list(sorted(optimiser), 2)}; pass "
+                "the model's file, or name its weights with --key"
+            )
         keys = f" with the keys {quoted_list(saved)}" if isinstance(saved, Mapping) else ""
         raise FileFault(
             f"holds a {type(saved).__name__}{keys}, and no module or weights; save the model "
@@ -192,11 +219,10 @@ class _Loader:
         # These take part in the choice, or a loss beside an unread model would be audited.
         rivals = {at: value for at, value in unread.items() if value.holds_module}
         if not (modules or rivals) or (self.key in held and self.key not in modules):
-            is_pretrained = weights_file(path.parent) == path and path.with_name(CONFIG).exists()
-            folder = "its folder, or " if is_pretrained else ""
+            folder = "pass its folder, or " if is_part_of_pretrained(path) else ""
             raise FileFault(
-                "holds only weights (a state dict), not the model that they belong to; pass "
-                f"{folder}{_FACTORY}, a function that builds it"
+                "holds only weights (a state dict), not the model that they belong to; "
+                f"{folder}{NEEDS_FACTORY}"
             )
         chosen, notes = choose([*modules, *rivals], self.key, "a module")
         if chosen in rivals:
@@ -247,6 +273,14 @@ class _Loader:
             folder, weights, self.arguments, self.limits, trust=self.trust
         )
         return model, how + notes
+
+
+def _unused_formats(folder: Path) -> list[str]:
+    """Return a note if a folder has weights in several formats, which need not agree."""
+    read, *others = (path.relative_to(folder).as_posix() for path in weights_files(folder))
+    # An index stays behind when a later save deletes its shards.
+    others = [name for name in others if name != read + INDEX_SUFFIX]
+    return [f"weights from {quoted(read)}; not used: {quoted_list(others)}"] if others else []
 
 
 def _state_dicts(held: Mapping[str, Any]) -> dict[str, Any]:

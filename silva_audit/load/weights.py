@@ -4,7 +4,9 @@ The weights are the dict whose names fit the model, at any key and under any pre
 `_orig_mod.` are removed wherever they occur. If several copies fit, trained weights go before an
 EMA or SWA copy, and a usual key such as `model` or `state_dict` goes before another. Otherwise the
 error lists the copies. `--key` chooses by key and prefix, joined with dots, as in
-`state_dict.ema_model`. Weights keep their stored precision, and so set the model's.
+`state_dict.ema_model`. A trained copy that fits only in part is an error, even if an EMA copy fits
+whole, and an optimiser's state is never taken unasked. Weights keep their stored precision, and so
+set the model's.
 """
 
 import re
@@ -27,6 +29,9 @@ from .tolerances import DEEPEST_WEIGHTS
 
 _USUAL = ("", "model", "state_dict", "model_state_dict", "model_state", "net", "network", "module")
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|averaged?|avg|shadow)", re.IGNORECASE)
+_OPTIMISER = re.compile(
+    r"(?<![^._])(optim|optimi[sz]ers?|exp_avg|momentum_buffer|grads)(?![^._])", re.IGNORECASE
+)
 _WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 # What an averaging wrapper keeps beside the weights.
 _COUNTERS = ("n_averaged", "num_updates", "initted", "step", "decay")
@@ -87,6 +92,13 @@ def _version_entries(saved: Any, names: list[str]) -> Weights:
     return versions
 
 
+def is_optimiser_state(path: str, entry: Any) -> bool:
+    """Return whether an entry is an optimiser's moments, which may have the weights' own names."""
+    if isinstance(entry, nn.Module):
+        return False
+    return bool(_OPTIMISER.search(path)) or "exp_avg" in entry or "momentum_buffer" in entry
+
+
 def _joined(*parts: str) -> str:
     return ".".join(filter(None, parts))
 
@@ -100,6 +112,11 @@ def _is_usual(path: str) -> bool:
     return set(path.split(".")) <= set(_USUAL)
 
 
+def _rank(path: str) -> tuple[bool, bool]:
+    """Return a key that sorts trained weights before an average, then usual keys before others."""
+    return bool(_AVERAGED.search(path)), not _is_usual(path)
+
+
 def choose(paths: Iterable[str], key: str | None, what: str) -> tuple[str, list[str]]:
     """Return the path that `key` names, or else that of the trained copy, and notes on it.
 
@@ -107,16 +124,16 @@ def choose(paths: Iterable[str], key: str | None, what: str) -> tuple[str, list[
     """
     every = list(paths)
     options = every if key is None else [path for path in every if _within(path, key)]
+    if not options and every == [""]:
+        raise FileFault(f"has no entry {quoted(key)}, and nothing to choose from; leave --key out")
     if not options:
         raise FileFault(
             f"has no {what} under --key {quoted(key)}; choose from {quoted_list(every)}"
         )
     if key is not None and key in options:
         options = [key]
-    if trained := [path for path in options if not _AVERAGED.search(path)]:
-        options = trained
-    if usual := [path for path in options if _is_usual(path)]:
-        options = usual
+    first = min(map(_rank, options))
+    options = [path for path in options if _rank(path) == first]
     if len(options) > 1:
         raise FileFault(f"holds {what} under each of {quoted_list(options)}; choose one with --key")
     chosen = options[0]
@@ -161,6 +178,32 @@ def _copies(entry: str, weights: Weights, wanted: Mapping[str, str]) -> Iterator
         yield _Copy(entry, prefix, weights, count)
 
 
+def _fitting(copies: list[_Copy], key: str | None) -> dict[str, _Copy]:
+    """Return the copies to choose from, by path.
+
+    They are those that fit best, and any that fits in part and would be chosen before them.
+    """
+    # An unknown key leaves nothing, and `choose` then lists what fits.
+    asked = [copy for copy in copies if key is None or _within(copy.path, key)] or copies
+    most = max(copy.matches for copy in asked)
+    if most == 0:
+        largest = max(asked, key=lambda copy: len(copy.weights))
+        return {largest.path: largest}
+    first = min(_rank(copy.path) for copy in asked if copy.matches == most)
+    partial = [copy for copy in asked if copy.matches and _rank(copy.path) < first]
+    best = [copy for copy in copies if copy.matches >= most]
+    return {copy.path: copy for copy in (*partial, *best)}
+
+
+def _is_counter(copy: _Copy, name: str) -> bool:
+    """Return whether a tensor that the model lacks is bookkeeping, and no learned step size."""
+    bare, value = bare_name(name), copy.weights[name]
+    if bare.rpartition(".")[2] not in _COUNTERS:
+        return False
+    is_of_wrapper = bool(_AVERAGED.search(copy.path)) or not bare.startswith(copy.prefix)
+    return is_of_wrapper or not value.is_floating_point()
+
+
 def _refuse_unread(
     copy: _Copy, wanted: Mapping[str, str], unread: Mapping[str, Placeholder], key: str | None
 ) -> None:
@@ -195,17 +238,12 @@ def load_weights(
     names = model.state_dict().keys()
     wanted = {bare_name(name): name for name in names}
     copies = [copy for entry in stored for copy in _copies(entry, stored[entry], wanted)]
-    asked = [copy for copy in copies if key is None or _within(copy.path, key)]
-    # An unknown key leaves nothing, and `choose` then lists what fits.
-    best = max(copy.matches for copy in asked or copies)
-    if best == 0:
-        largest = max(asked or copies, key=lambda copy: len(copy.weights))
-        fitting = {largest.path: largest}
-    else:
-        fitting = {copy.path: copy for copy in copies if copy.matches >= best}
+    fitting = _fitting(copies, key)
     path, notes = choose(fitting, key, "weights")
     copy = fitting[path]
     _refuse_unread(copy, wanted, unread, key)
+    if passed_over := [at for at, placeholder in unread.items() if placeholder.may_hold_weights]:
+        notes.append(f"not read: {quoted_list(passed_over)}")
 
     rivals = tuple(c.prefix for c in fitting.values() if c.entry == copy.entry and c is not copy)
     state, beside = {}, []
@@ -218,7 +256,7 @@ def load_weights(
             if slot in state:
                 raise FileFault(f"holds {quoted(slot)} twice, once as {quoted(name)}; keep one")
             state[slot] = value
-        elif bare.startswith(tuple(filter(None, rivals))) or bare.split(".")[-1] in _COUNTERS:
+        elif bare.startswith(tuple(filter(None, rivals))) or _is_counter(copy, name):
             continue
         elif bare.startswith(copy.prefix):
             state[inside] = value
@@ -233,11 +271,18 @@ def load_weights(
     wrappers -= {part for name in names for part in name.split(".")}
     notes += [f"prefix '{part}.' removed" for part in _WRAPPERS if part in wrappers]
     vet(state)
-    return notes + _fill(model, state)
+    cure = "make --model build the architecture that was trained"
+    fullest = max(fitting.values(), key=lambda other: other.matches)
+    if fullest.matches > copy.matches:
+        cure += f", or pass --key {quoted(fullest.path)} for other weights"
+    return notes + _fill(model, state, cure)
 
 
-def _fill(model: nn.Module, state: Weights) -> list[str]:
-    """Load `state`, which must fit exactly, and return notes on any change of precision."""
+def _fill(model: nn.Module, state: Weights, cure: str) -> list[str]:
+    """Load `state`, which must fit exactly, and return notes on any change of precision.
+
+    `cure` ends the error if it does not fit.
+    """
     held = model.state_dict(keep_vars=True)
     pairs = {
         name: (held[name], value)
@@ -249,7 +294,7 @@ def _fill(model: nn.Module, state: Weights) -> list[str]:
         for name, (ours, theirs) in pairs.items()
         if not nn.parameter.is_lazy(ours) and ours.numel() and ours.shape != theirs.shape
     ]
-    cure = "make --model build the architecture that was trained"
+    misfits += _broken_ties(pairs)
     if misfits:
         more = f" and {len(misfits) - 3} more differ" if len(misfits) > 3 else ""
         raise FileFault(f"does not fit the model: {', '.join(misfits[:3])}{more}; {cure}")
@@ -273,6 +318,22 @@ def _fill(model: nn.Module, state: Weights) -> list[str]:
     ]:
         raise FileFault(f"does not fit the model: {'; '.join(faults)}; {cure}")
     return notes
+
+
+def _broken_ties(pairs: Mapping[str, tuple[Tensor, Tensor]]) -> Iterator[str]:
+    """Yield a clause for each name of a tied weight under which the file has other values.
+
+    `load_state_dict` would keep the last of them. `pairs` has the model's tensor and the file's.
+    """
+    first_names: dict[int, str] = {}
+    for name, (ours, theirs) in pairs.items():
+        first = first_names.setdefault(id(ours), name)
+        if first == name:
+            continue
+        try:  # Unlike `torch.equal`, this takes sparse tensors and NaN.
+            torch.testing.assert_close(theirs, pairs[first][1], rtol=0, atol=0, equal_nan=True)
+        except AssertionError:
+            yield f"{quoted(first)} and {quoted(name)} differ in the file and are tied in the model"
 
 
 def _keep_precision(model: nn.Module, pairs: list[tuple[Tensor, Tensor]]) -> list[str]:

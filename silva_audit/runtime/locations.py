@@ -29,17 +29,38 @@ _TRAINING_STATE = re.compile(
 )
 _NUMBERED = re.compile(r"(checkpoint|ckpt|step|global_step|epoch|iter)[-_=]?\d+", re.IGNORECASE)
 _HUB_NAME = re.compile(r"\w[\w-]*/\w[\w.-]*", re.ASCII)
+# What a run's folder and its checkpoints are often called, and a model on the hub hardly ever.
+_RUN_FOLDER = re.compile(
+    r"(run|out|output|result|log|checkpoint|ckpt|model|weight|save|exp|experiment)s?"
+    r"|lightning_logs|multirun|wandb|[\d_-]+"
+)
+_STAGE = re.compile(r"(best|last|latest|final)([-_](model|checkpoint|ckpt))?|checkpoint")
+
+
+def weights_files(folder: Path) -> list[Path]:
+    """Return the files that hold a folder's weights or list their shards. The first is read."""
+    return [folder / name for name in WEIGHTS_FILES if os.path.lexists(folder / name)]
 
 
 def weights_file(folder: Path) -> Path | None:
     """Return the file that holds a folder's weights or lists their shards, if it has one."""
-    candidates = (folder / name for name in WEIGHTS_FILES)
-    return next((path for path in candidates if os.path.lexists(path)), None)
+    return next(iter(weights_files(folder)), None)
+
+
+def is_part_of_pretrained(path: Path) -> bool:
+    """Return whether a file is the config, the index or weights in a `save_pretrained` folder."""
+    is_named_so = path.name in (CONFIG, *WEIGHTS_FILES) or is_shard(path)
+    return is_named_so and path.with_name(CONFIG).exists() and bool(weights_file(path.parent))
 
 
 def is_shard(path: Path) -> bool:
     """Return whether a file is named like one piece of a model's weights."""
     return bool(_SHARD.fullmatch(path.name))
+
+
+def has_shards(folder: Path) -> bool:
+    """Return whether a folder holds pieces of a model's weights."""
+    return any(map(is_shard, folder.glob("*")))
 
 
 def is_training_state(path: Path) -> bool:
@@ -76,9 +97,11 @@ def files_of_model(folder: Path) -> list[Path]:
 def is_hub_name(path: Path) -> bool:
     """Return whether a path is OWNER/NAME on the Hugging Face hub, and no mistyped local path.
 
-    It is local if its first part exists here, if it ends in a suffix of letters such as `.pt`, or
-    if it is named like `checkpoint-500`.
+    It is local if its first part exists here or is named like `runs`, if it ends in a suffix of
+    letters such as `.pt`, or if it is named like `best` or `checkpoint-500`.
     """
     if not _HUB_NAME.fullmatch(path.as_posix()) or os.path.lexists(path.parent):
+        return False
+    if _RUN_FOLDER.fullmatch(path.parent.name) or _STAGE.fullmatch(path.name):
         return False
     return not path.suffix[1:].isalpha() and not is_numbered_checkpoint(path)

@@ -108,6 +108,8 @@ def test_arg_changes_the_config(folder, model, model_in, refusal):
     deeper.load_state_dict(model.state_dict())
     assert same(model_in(folder, arguments={"num_hidden_layers": 9}).model, deeper)
     assert "has no 'layers'" in refusal(model_in, folder, arguments={"layers": 9})
+    assert "cannot change 'dtype'" in refusal(model_in, folder, arguments={"dtype": "bfloat16"})
+    assert "expected int" in refusal(model_in, folder, arguments={"num_hidden_layers": "nine"})
 
 
 @pytest.mark.parametrize(
@@ -139,19 +141,44 @@ def test_another_tasks_head_is_left_out_but_no_part_of_the_loop(model_in, refusa
     assert "extra weights 'albert.encoder.gate.bias'" in refusal(model_in, Path("m"))
 
 
+def test_untied_weights_stay_apart_though_the_config_ties_them(model_in):
+    model = albert(tie_word_embeddings=False)
+    model.save_pretrained("m")
+    assert same(model_in(Path("m"), arguments={"tie_word_embeddings": True}).model, model)
+
+
+def test_a_second_save_into_one_folder_is_not_mistaken_for_the_first(model, model_in, refusal):
+    albert().save_pretrained("m")
+    model.save_pretrained("m", max_shard_size=900)
+    assert "two saves" in refusal(model_in, Path("m"))
+    model.save_pretrained("m")  # This deletes the shards, and leaves their index.
+    loaded = model_in(Path("m"))
+    assert same(loaded.model, model) and "not used" not in loaded.source.note
+    torch.save(albert().state_dict(), "m/pytorch_model.bin")
+    assert "not used: 'pytorch_model.bin'" in model_in(Path("m")).source.note
+
+
+def test_a_path_near_the_model_is_told_the_way(folder, model, model_in, refusal):
+    for name in (shards(folder)[0].name, "config.json", INDEX):
+        assert "its folder" in refusal(model_in, folder / name)
+    model.save_pretrained("run/checkpoint-5")
+    assert "such as 'checkpoint-5'" in refusal(model_in, Path("run"))
+
+
 def test_a_config_cannot_ask_for_a_kernel_from_the_hub(folder, model, model_in):
     edit(folder / "config.json", attn_implementation="someone/kernel")
     assert same(model_in(folder).model, model)
 
 
-def test_a_folders_own_code_needs_trust(folder, model_in, refusal, monkeypatch, tmp_path):
+@pytest.mark.parametrize("name", ["AlbertForMaskedLM", "Looped"])
+def test_a_folders_own_code_needs_trust(name, folder, model_in, refusal, monkeypatch, tmp_path):
     cache = str(tmp_path / "modules")
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", cache)
     (folder / "own.py").write_text(
         "import os, transformers\nos.mkdir('marker')\n"
-        "class AlbertForMaskedLM(transformers.AlbertForMaskedLM):\n    is_own = True\n"
+        f"class {name}(transformers.AlbertForMaskedLM):\n    is_own = True\n"
     )
-    edit(folder / "config.json", auto_map={"AutoModelForMaskedLM": "own.AlbertForMaskedLM"})
+    edit(folder / "config.json", auto_map={"AutoModelForMaskedLM": f"own.{name}"})
     assert "--trust" in refusal(model_in, folder)
     model_in(folder, factory="net.py:albert")
     assert not Path("marker").exists()
@@ -223,7 +250,19 @@ def test_a_hub_name_is_read_from_the_caches_links(folder, model, model_in, refus
 
 
 @pytest.mark.parametrize(
-    "path", ["modle", "best.pt", "rnus/best.pt", "albert/fnial", "rnus/checkpoint-5", "a/b/c"]
+    "path",
+    [
+        "modle",
+        "best.pt",
+        "rnus/best.pt",
+        "albert/fnial",
+        "rnus/checkpoint-5",
+        "a/b/c",
+        "runs/deq",
+        "rnus/best",
+        "rnus/final_model",
+        "2027-01-04/deq",
+    ],
 )
 def test_a_mistyped_path_is_not_taken_to_the_hub(path, folder, model_in, refusal):
     assert refusal(model_in, Path(path)).startswith(f"{path} does not exist; check the path")
@@ -344,11 +383,20 @@ def test_a_saved_batch_encoding(tensors, trust, model, save, data_in, refusal):
     assert "padding=True" in refusal(data_in, save(tokenizer()(lines)), model, trust=trust)
 
 
+def test_no_report_overwrites_a_file_of_the_models_folder(folder):
+    before = (folder.rename("config") / "config.json").read_bytes()
+    for command in ("audit", "sweep"):
+        assert run(command, "config", "--out", "config").refused("is an input")
+    assert Path("config/config.json").read_bytes() == before
+
+
 def test_the_command_audits_a_folder_on_lines_of_text(folder):
     Path("lines.txt").write_text("the loop settles\nthe loop cycles slowly\nloop\n")
     line = "albert --data lines.txt --arg num_hidden_layers=9"
-    assert run(*line.split(), "--quick", "--select=non-finite", "--format=json").code == 0
-    saved = report("reports/albert.json")
+    flags = ("--quick", "--select=non-finite", "--format=json", "--out=albert")
+    for _ in range(2):  # The first report lies in the model's folder, and is still no input.
+        assert run(*line.split(), *flags).code == 0
+    saved = report("albert/albert.json")
     (point,) = saved["points"]
     assert (len(point["residual"]), point["solver"]["iterations"]) == (3, 9)
     assert saved["provenance"]["command"].startswith(f"silva-audit {line} ")

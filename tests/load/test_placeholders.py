@@ -193,11 +193,14 @@ def test_nothing_else_is_audited_in_place_of_an_unread_model(save, built, model_
         assert "allow-list" in refusal(model_in, save({"model": unread, "loss": nn.MSELoss()}))
         assert "with --key" in refusal(model_in, save({"deq": unread, "loss": nn.MSELoss()}))
     marked = {name: value.as_subclass(Marked) for name, value in other.state_dict().items()}
-    for unread in (Unknown(3, 2), marked, collections.defaultdict(None, other.state_dict())):
+    wrapped = Config(other.state_dict()), collections.defaultdict(None, other.state_dict())
+    for unread in (Unknown(3, 2), marked, *wrapped):
         for name in ("ema", "teacher"):
             path = save({"model": unread, name: other.state_dict()})
             assert f"--key '{name}' takes other weights" in refusal(built, path)
             assert torch.equal(built(path, key=name).model.weight, other.weight)
+    path = save({"learner": wrapped[0], "best": other.state_dict()})
+    assert "not read: 'learner'" in built(path).source.note
 
 
 @pytest.mark.parametrize(

@@ -105,6 +105,58 @@ def test_a_chosen_copy_that_is_incomplete_is_not_replaced(save, built, refusal):
     assert "missing keys '1.running_mean'" in refusal(built, path, key="ema")
 
 
+@pytest.mark.parametrize(
+    ("wrap", "other"),
+    [
+        (lambda part, whole: {"model": part, "ema": whole}, "ema"),
+        (lambda part, whole: {"generator": part, "generator_ema": whole}, "generator_ema"),
+        (lambda part, whole: {"state_dict": part, "teacher": whole}, "teacher"),
+        (lambda part, whole: under("deq.", part) | under("ema.", whole), "ema"),
+    ],
+)
+def test_a_fuller_copy_does_not_stand_in_for_the_trained_one(wrap, other, save, built, refusal):
+    partial, whole = trained(), trained()
+    del partial["2.bias"]
+    path = save(wrap(partial, whole))
+    message = refusal(built, path)
+    assert "missing keys '2.bias'" in message and f"--key '{other}'" in message
+    assert same(built(path, key=other).model, whole)
+
+
+@pytest.mark.parametrize("entry", ["exp_avg", "optimizer.mu", "grads"])
+def test_an_optimisers_state_is_not_taken_for_weights(entry, save, built, refusal):
+    moments, weights = trained(), trained()
+    assert "only an optimiser's state" in refusal(built, save({entry: moments}))
+    path = save({entry: moments, "optimized": weights})
+    assert same(built(path).model, weights) and same(built(path, key=entry).model, moments)
+
+
+def test_an_optimisers_own_file_is_named(save, model_in, refusal):
+    optimiser = torch.optim.Adam([weight := nn.Parameter(torch.ones(2))])
+    weight.sum().backward(), optimiser.step()
+    assert "only an optimiser's state" in refusal(model_in, save(optimiser.state_dict()))
+
+
+def test_untied_weights_do_not_go_into_a_tied_model(save, built, refusal):
+    weights = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)).state_dict()
+    assert "'0.weight' and '1.weight' differ" in refusal(built, save(weights), "tied")
+    weights["0.weight"][0, 0] = torch.nan
+    weights["1.weight"] = weights["0.weight"].clone()
+    assert built(save(weights), "tied").model[1].weight.isnan().sum() == 1
+
+
+@pytest.mark.parametrize("name", ["step", "0.decay"])
+def test_a_learned_step_size_is_not_dropped_as_a_counter(name, save, built, refusal):
+    weights = trained()
+    assert f"extra keys '{name}'" in refusal(built, save(weights | {name: torch.tensor(0.5)}))
+    assert same(built(save(weights | {name: torch.tensor(5)})).model, weights)
+    assert same(built(save({"ema": weights | {name: torch.tensor(0.5)}})).model, weights)
+
+
+def test_key_is_refused_where_there_is_no_choice(save, built, refusal):
+    assert "leave --key out" in refusal(built, save(trained()), key="ema")
+
+
 def test_missing_extra_and_misshapen_weights_are_listed(save, built, refusal):
     weights = trained()
     weights["gate"] = weights.pop("2.bias")

@@ -18,14 +18,15 @@ from ...runtime.isolation import own_randomness
 from ...runtime.locations import CONFIG
 from ...runtime.quoting import quoted, quoted_list
 from ...settings import Limits
-from ..files import UNTRUSTED, FileFault, check_unpacked, past_limit
+from ..files import NEEDS_FACTORY, UNTRUSTED, FileFault, check_unpacked, past_limit
 from .members import read_json
 
-_FACTORY = "pass --model FILE.py:FACTORY, a function that builds it"
 # Entries for each unit of which transformers makes a Python object.
 _COUNTS = re.compile(r"(layers?|labels|experts|blocks|groups)$")
 # These choose kernels, which transformers would download from the hub and run.
 _KERNELS = re.compile(r"_?(attn|experts)_implementation")
+# The stored weights set the precision, and the class is chosen before any entry is changed.
+_UNCHANGEABLE = ("dtype", "torch_dtype", "architectures", "auto_map")
 
 
 def build_pretrained(
@@ -42,13 +43,18 @@ def build_pretrained(
     """
     table = _checked(read_json(folder / CONFIG, limits), limits)
     if "model_type" not in table:
-        raise FileFault(f"has a {CONFIG} that is not of a transformers model; {_FACTORY}")
+        raise FileFault(f"has a {CONFIG} that is not of a transformers model; {NEEDS_FACTORY}")
     if find_spec("transformers") is None:
-        raise FileFault(f"is a transformers model; install transformers, or {_FACTORY}")
+        raise FileFault(f"is a transformers model; install transformers, or {NEEDS_FACTORY}")
     if table.get("quantization_config") or table.get("transformers_weights"):
         raise FileFault(
             "is quantised, or keeps its weights in a file of its own choosing; save it again "
             "with plain weights"
+        )
+    if fixed := [name for name in changes if name in _UNCHANGEABLE]:
+        raise AuditError(
+            f"--arg cannot change {quoted_list(fixed)}, as the saved class and precision are "
+            "audited; save the model as you want it"
         )
     with using_transformers("cannot be built"):
         architecture = _architecture(folder, table, trust)
@@ -80,7 +86,7 @@ def build_pretrained(
         if names:
             raise FileFault(
                 f"does not fit the {architecture.__name__} that {CONFIG} describes: {fault} "
-                f"weights {quoted_list(sorted(names), 6)}; check any --arg, or {_FACTORY}"
+                f"weights {quoted_list(sorted(names), 6)}; check any --arg, or {NEEDS_FACTORY}"
             )
     notes = [f"built by transformers {version('transformers')} as {architecture.__name__}"]
     if unused:
@@ -111,8 +117,10 @@ def using_transformers(failure: str) -> Iterator[None]:
     except (AuditError, FileFault):
         raise
     except Exception as error:
+        # The error for a config's bad entry tells the reason only in its cause.
+        reason = describe(error.__cause__ or error)
         raise FileFault(
-            f"{failure} by transformers ({describe(error)}); check that from_pretrained reads it"
+            f"{failure} by transformers ({reason}); check that from_pretrained reads it"
         ) from None
     finally:
         logging.set_verbosity(verbosity)
@@ -138,21 +146,22 @@ def _architecture(folder: Path, table: Mapping[str, Any], trust: bool) -> Any:
 
     name = str(next(iter(table.get("architectures") or ()), ""))
     if not name:
-        raise FileFault(f"has a {CONFIG} that names no architecture; {_FACTORY}")
-    for reference in (table.get("auto_map") or {}).values():
-        # It may share its name with a class of transformers, and still compute something else.
-        if isinstance(reference, str) and reference.endswith(f".{name}"):
-            if not trust:
-                raise FileFault(
-                    f"builds its model with code of its own, {quoted(reference)}; {_FACTORY}, "
-                    f"or, {UNTRUSTED}"
-                )
-            return get_class_from_dynamic_module(reference, folder)
+        raise FileFault(f"has a {CONFIG} that names no architecture; {NEEDS_FACTORY}")
+    # The config may name a class of transformers, though the folder's computes something else.
+    own = [str(it) for auto, it in (table.get("auto_map") or {}).items() if "Model" in auto]
+    if own:
+        reference = next((it for it in own if it.endswith(f".{name}")), own[0])
+        if not trust:
+            raise FileFault(
+                f"builds its model with code of its own, {quoted(reference)}; {NEEDS_FACTORY}, "
+                f"or, {UNTRUSTED}"
+            )
+        return get_class_from_dynamic_module(reference, folder)
     found = getattr(transformers, name, None)
     if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
         raise FileFault(
             f"is a {quoted(name)}, which transformers {transformers.__version__} does not have; "
-            f"{_FACTORY}"
+            f"{NEEDS_FACTORY}"
         )
     return found
 

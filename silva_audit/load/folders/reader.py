@@ -2,21 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from ...runtime.locations import DISTRIBUTED_METADATA, INDEX_SUFFIX, is_shard, weights_file
+from ...runtime.locations import DISTRIBUTED_METADATA, INDEX_SUFFIX, has_shards, weights_file
 from ...runtime.quoting import quoted, quoted_list
 from ...settings import Limits
 from ..files import FileFault, check_unpacked
 from .distributed import read_distributed
 from .members import member, read_json, shard_path
 
-
-class Folder(NamedTuple):
-    """What a folder holds, as one checkpoint, and the `files` that it came from, index first."""
-
-    saved: Any
-    files: list[Path]
+Folder = tuple[Any, list[Path]]
+"""What a folder holds, as one checkpoint, and the files that it came from, index first."""
 
 
 def read_folder(folder: Path, read: Callable[[Path], Any], limits: Limits) -> Folder:
@@ -25,11 +21,16 @@ def read_folder(folder: Path, read: Callable[[Path], Any], limits: Limits) -> Fo
     if path is None:
         raise _without_weights(folder)
     if path.name == DISTRIBUTED_METADATA:
-        return Folder(*read_distributed(path, limits))
+        return read_distributed(path, limits)
     if path.name.endswith(INDEX_SUFFIX):
         return _read_shards(path, read, limits)
+    # A save in shards leaves an earlier whole file where it is, and transformers would read that.
+    if any(folder.glob(f"{path.stem}-*-of-*{path.suffix}")):
+        raise FileFault(
+            f"holds the weights of two saves, {quoted(path.name)} and shards; move the older away"
+        )
     with member(path):
-        return Folder(read(path), [path])
+        return read(path), [path]
 
 
 def _without_weights(folder: Path) -> FileFault:
@@ -37,10 +38,15 @@ def _without_weights(folder: Path) -> FileFault:
         return FileFault(
             "holds a PEFT adapter, and not a whole model; save the result of merge_and_unload()"
         )
-    if any(map(is_shard, folder.iterdir())):
+    if has_shards(folder):
         return FileFault(
             "has shards, but not the index that lists them; the save did not finish, or the "
             "folder was copied in part"
+        )
+    if saved := next(filter(weights_file, sorted(folder.iterdir())), None):
+        return FileFault(
+            f"is not a saved model, but holds some; pass one, such as {quoted(saved.name)}, or "
+            "pass them all to `silva-audit sweep`"
         )
     return FileFault(
         "is a folder without the weights that save_pretrained or torch.distributed.checkpoint "
@@ -72,4 +78,4 @@ def _read_shards(index: Path, read: Callable[[Path], Any], limits: Limits) -> Fo
             if repeated := next((name for name in held if name in weights), None):
                 raise FileFault(f"repeats {quoted(repeated)} of another shard; save it again")
         weights |= held
-    return Folder(weights, [index, *sorted(promised)])
+    return weights, [index, *sorted(promised)]

@@ -42,7 +42,9 @@ class Placeholder(Name):
         for item in items:
             is_unread_module = isinstance(item, Placeholder) and _is_module_state(item.state)
             self.holds_module |= is_unread_module or isinstance(item, nn.Module)
-            self._holds_tensor |= isinstance(item, Tensor)
+            # A state dict is known by its first value, which keeps this quick for any file.
+            first = next(iter(item.values()), None) if isinstance(item, Mapping) else item
+            self._holds_tensor |= isinstance(first, Tensor)
 
     def set_state(self, state: Any) -> None:
         """Keep the attributes that the file gives it."""
