@@ -313,6 +313,15 @@ def test_checkpoints_without_a_suffix_beside_a_config():
     assert gathered("run/all_config.yaml", "run/net.py", "run/step_9") == ["run/step_9"]
 
 
+def test_a_folder_whose_save_did_not_finish_is_not_left_out():
+    for name in ("step_1/.metadata", "step_2/x", "final/__0_0.distcp", "epoch_1/a.png", "logs/a"):
+        Path("run", name).parent.mkdir(parents=True), Path("run", name).touch()
+    assert gathered("run") == ["run/final", "run/step_1", "run/step_2"]
+    assert gathered("run/final") == ["run/final"]
+    Path("run/model-00001-of-00002.safetensors").touch()
+    assert gathered("run") == ["run/final", "run/step_1", "run/step_2", "run"]
+
+
 def test_wildcards_that_the_shell_left_are_expanded():
     for name in ("a/e10.pt", "a/e9.pt", "a/e[9].pt", "b/c/e1.pt", "a/.e1.pt"):
         Path(name).parent.mkdir(parents=True, exist_ok=True), Path(name).touch()

@@ -18,6 +18,7 @@ from ...errors import AuditError
 from ...runtime.locations import (
     CONFIG,
     WEIGHTS_FILES,
+    has_shards,
     is_numbered_checkpoint,
     is_shard,
     is_training_state,
@@ -99,14 +100,13 @@ def _checkpoints_in(folder: Path, others: Inputs) -> list[Path]:
     if weights is not None and is_numbered_checkpoint(folder):
         return [folder]
     members = [p for p in folder.iterdir() if not p.name.startswith(".") and p not in others]
+    members = [path for path in members if not is_shard(path)]
     if is_model:
         own = {Path(name).parts[0] for name in WEIGHTS_FILES}
-        members = [path for path in members if path.name not in own and not is_shard(path)]
+        members = [path for path in members if path.name not in own]
     found = _checkpoint_files([path for path in members if not path.is_dir()])
-    subfolders = [path for path in members if path.is_dir()]
-    # One that has lost its weights must show as an error, and not go missing.
-    found += [path for path in subfolders if weights_file(path) or _is_trainers(path)]
-    if is_model or (not found and _is_trainers(folder)):
+    found += _checkpoint_folders([path for path in members if path.is_dir()])
+    if is_model or has_shards(folder) or (not found and _was_saved_into(folder)):
         found.append(folder)
     if not found:
         raise AuditError(
@@ -116,8 +116,18 @@ def _checkpoints_in(folder: Path, others: Inputs) -> list[Path]:
     return found
 
 
-def _is_trainers(folder: Path) -> bool:
-    return folder.name.startswith("checkpoint-") and is_numbered_checkpoint(folder)
+def _was_saved_into(folder: Path) -> bool:
+    """Return whether a folder was meant to hold a model, even if the save did not finish."""
+    is_trainers = folder.name.startswith("checkpoint-") and is_numbered_checkpoint(folder)
+    return is_trainers or bool(weights_file(folder)) or has_shards(folder)
+
+
+def _checkpoint_folders(folders: list[Path]) -> list[Path]:
+    """Return those of a folder's subfolders that are checkpoints, whole or not."""
+    saved = set(filter(_was_saved_into, folders))
+    # An empty `step_3` counts beside a sound `step_2`, so that it shows as an error.
+    families = {_without_digits(path) for path in saved if is_numbered_checkpoint(path)}
+    return [path for path in folders if path in saved or _without_digits(path) in families]
 
 
 def _checkpoint_files(files: list[Path]) -> list[Path]:
