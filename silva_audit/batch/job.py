@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from ..engine.plan import Plan
     from ..runtime.subject import Subject
 
-__all__ = ["Job", "OpenJob", "file_of", "metric_file", "place_of"]
-
 _GRACE_SECONDS = 3.0  # For an audit that is past its timeout to unwind by itself.
 
 

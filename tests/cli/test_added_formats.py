@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from silva_audit import AuditError, Format, Report, plugins
-from silva_audit.batch.job import Job, place_of
+from silva_audit.batch.job import Job
+from silva_audit.batch.places import place_of
 from tests.cli.running import install, names, report, run, save, spawn
 
 CSV = Format("csv", ".csv", lambda report: f"verdict\n{report.verdict}\n")

@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from silva_audit.batch.destination import stem_of
-from silva_audit.batch.job import Job, place_of
+from silva_audit.batch.job import Job
+from silva_audit.batch.places import place_of
 from tests.cli.running import names, report, run, save
 
 ALL = ("--format", "html,json,md,tex,junit")
