@@ -34,11 +34,6 @@ class Gauge:
         return 1.0 if self.alpha is None else self.alpha
 
     @property
-    def risk_at_bar(self) -> float:
-        """The most that an estimate may risk an eigenvalue beyond its error bar."""
-        return tolerances.COARSE_RISK_AT_BAR if self.coarse else tolerances.RISK_AT_BAR
-
-    @property
     def risk_at_limit(self) -> float:
         """The most that an estimate below the limit may risk an eigenvalue beyond it."""
         return tolerances.COARSE_RISK_AT_LIMIT if self.coarse else tolerances.RISK_AT_LIMIT

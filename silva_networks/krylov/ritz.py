@@ -116,7 +116,7 @@ class Ritz:
         risk_at_bar, risk_at_limit = self._risks(gauge, rows, levels).T
         is_eigenvalue = gap + gain * residual <= lower_share * target
         is_eigenvalue |= (gap == 0) & (residual <= noise)
-        none_past_bar = risk_at_bar <= gauge.risk_at_bar
+        none_past_bar = risk_at_bar <= tolerances.RISK_AT_BAR
         none_past_limit = (risk_at_limit <= gauge.risk_at_limit) | (value + target >= limit)
         done = (is_eigenvalue & none_past_bar & none_past_limit) | forced
 
@@ -216,7 +216,7 @@ class Ritz:
 
     def _shortest_bar(self, gauge: Gauge, rows: Tensor, value: Tensor, bars: Tensor) -> Tensor:
         """Return the last of the falling `bars`, (rows, k), down to which all hold; or Inf."""
-        holds = self._risks(gauge, rows, value[:, None] + bars) <= gauge.risk_at_bar
+        holds = self._risks(gauge, rows, value[:, None] + bars) <= tolerances.RISK_AT_BAR
         return bars.masked_fill(~holds.cummin(1).values, math.inf).amin(1)
 
     def restart(

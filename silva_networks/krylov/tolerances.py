@@ -68,8 +68,6 @@ MARGIN_SHARE = 0.1
 # Such a search can end after a few products, so a wrong pass is held to a far smaller chance than
 # RISK_AT_LIMIT. A bar that is so far from the limit seldom needs another product for that.
 COARSE_RISK_AT_LIMIT = 1e-6
-# The inequality behind RISK_AT_BAR is less slack after so few products, so that is lowered too.
-COARSE_RISK_AT_BAR = 0.03
 # It runs on this power of an undamped map. That takes up to a third more products, and a ninth of
 # the passes over the basis, which on a large state cost more than the products.
 COARSE_DEGREE = 3
@@ -124,7 +122,7 @@ POWER_ROUNDING_SHARE = 0.25
 
 # The bound on the chance of an eigenvalue beyond the error bar. The inequality behind it is
 # slack, so misses are far rarer than this.
-RISK_AT_BAR = 0.1
+RISK_AT_BAR = 0.03
 # The same beyond the gauge's limit, when the estimate is below it. That miss is a wrong pass.
 RISK_AT_LIMIT = 1e-3
 # A limit that is far away or infinite is tested at this many times the estimate, plus 1.
