@@ -81,11 +81,10 @@ class Jacobian:
         self._jvp: Map | None = None
         self.products = 0
         # A graph that is built once is several times quicker than forward mode, if both work.
-        # Whoever asks for autograd is spared forward mode, which may import torch's compiler.
         self._jvp_routes: list[Callable[[], Map]] = [self._double_backward]
         if route == "func":
             self._jvp_routes.insert(0, lambda: self._forward_mode)
-        elif route == "auto":
+        else:
             self._jvp_routes.append(lambda: self._forward_mode)
         with _outside_inference():
             self.z = z.detach().clone()
@@ -173,7 +172,11 @@ class Jacobian:
             try:
                 jvp = build()
                 right = jvp(v) * u
-            except Exception:  # An operation has no such derivative.
+            except Exception as error:  # An operation has no such derivative.
+                if build == self._double_backward and "scaled_dot_product" in str(error):
+                    # f calls the fused kernel itself, as a replay does. Forward mode would fail on
+                    # it too, after a second spent importing torch's compiler.
+                    break
                 continue
             if _have_one_sum(left, right, allowed):
                 return jvp
