@@ -346,6 +346,7 @@ class _Adviser:
             holds_step=_holds_step(candidate, self._probe),
             cause=self._cause,
             missed=verification.missed,
+            metric_name=after.score.metric if after and after.score else None,
             metric=after.metric if after else None,
             own_metric=before.metric if before else None,
             agreement=after.agreement.value if after and verification.are_classes else None,

@@ -8,7 +8,7 @@ from ...measure.probe import Probe
 from ...measure.solver_search import rightmost_real_part, working_scale
 from ...report.advice import Trial
 from ...report.point import Point
-from ...report.wording import count, number
+from ...report.wording import count, metric_change, number
 from . import tolerances as tol
 from .verification import Verification
 
@@ -17,8 +17,7 @@ def spoils_the_answers(edit: str, verification: Verification, point: Point) -> s
     """Return why a change that converges is not advised, if it makes the answers clearly worse."""
     before, after = verification.answers() or (None, None)
     if before and after and after.score and after.is_clearly_worse_than(before):
-        figures = f"from {number(before.metric)} to {number(after.metric)}"
-        harm = f"the {after.score.metric} goes {figures}"
+        harm = f"the {metric_change(after.score.metric, before.metric, after.metric)}"
     elif verification.collapses:
         harm = "every input ends at the same state"
     else:
