@@ -135,7 +135,7 @@ def test_a_pass_with_other_answers_is_no_success():
     assert result.after.verdict == "pass" and not result.answers.held and not result.succeeded
     assert result.answers.measure == "explained variance"
     assert result.after.quality.value > result.before.quality.value
-    assert "did not hold" in str(result)
+    assert "did not hold" in str(result) and "predictions stayed" not in str(result)
 
 
 def test_without_labels_changed_predictions_count_however_unsure_the_model_was():
@@ -180,6 +180,17 @@ def test_a_pass_without_room_says_so():
     result = repair(slow.Silva(), rows(), max_residual=limit, rounds=0, **RULES)
     assert result.succeeded and "little room" in str(result)
     assert "little room" not in str(repair(slow.Silva(steps=60), rows(), **RULES))
+
+
+@pytest.mark.parametrize(("steps", "has_room"), [(270, False), (450, True)])
+def test_a_small_residual_that_hides_a_distance_near_the_limit_leaves_little_room(steps, has_room):
+    """For z = 0.98 z + u from 0, the relative distance is 0.98^steps, and the residual 2% of it."""
+    model = slow.Silva(tol=1e-9, steps=steps)
+    model.point.output_activation = nn.Identity()
+    model.point.state_network[0].weight.data = 0.98 * torch.eye(slow.WIDTH)
+    result = repair(model, rows(), rounds=0, effort="quick")
+    assert result.succeeded and result.after.samples.residual.max() < 2e-4
+    assert ("little room" in str(result)) != has_room
 
 
 def test_blends_differ_from_their_rows_and_stay_within_each_features_range():

@@ -175,12 +175,14 @@ class Checker:
         failing = {name for name, solve in solves if solve.severity > 1}
         spent = self._spent(observations)
         stopping_early = failing - {name for name, solve in spent if solve.severity > 1}
+        marginal = self.marginal(observations)
         if not failing:
-            failing = failing_points(self._audit(audited, "quick", "Measuring the radii"))
+            report = self._audit(audited, "quick", "Measuring the radii")
+            failing, marginal = failing_points(report), marginal | nearly_too_far(report)
         return Check(
             failing=frozenset(failing),
             stopping_early=frozenset(stopping_early),
-            marginal=frozenset(self.marginal(observations) - failing),
+            marginal=frozenset(marginal - failing),
             severity=max(each.severity for each in observations),
             answers=compare(self._reference, observations, self._allowed_loss),
         )
@@ -218,4 +220,14 @@ def failing_points(report: Report) -> set[str]:
         for finding in report.findings
         if finding.rule in FIXED_POINT_RULES and finding.point is not None
         if finding.status == "fail" or (finding.status == "unmeasured" and finding.deciding)
+    }
+
+
+def nearly_too_far(report: Report) -> set[str]:
+    """Return the points that end barely near enough to their fixed point, as slow ones do."""
+    return {
+        finding.point
+        for finding in report.findings
+        if finding.rule == "far-from-equilibrium" and finding.status == "pass" and finding.point
+        if finding.value and finding.limit and finding.value > tol.SAFE_DISTANCE * finding.limit
     }

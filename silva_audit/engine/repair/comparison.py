@@ -41,6 +41,7 @@ class AnswerChange:
         allowed: the largest loss at which the answers still count as having held.
         movement: where the outputs were taken for class scores without any labels, their mean
             squared change as a share of their variance. That is the loss if they are values.
+        are_classes: whether the predictions are classes, and not values.
     """
 
     agreement: float
@@ -48,6 +49,7 @@ class AnswerChange:
     measure: str
     allowed: float
     movement: float | None = None
+    are_classes: bool = True
 
     @property
     def held(self) -> bool:
@@ -79,7 +81,8 @@ def compare(
         loss, measure = _loss_of_metric(before, after, [answers for answers, _ in pairs])
     if math.isnan(loss):
         loss = math.inf
-    return AnswerChange(agreement.value or 0.0, loss, measure, allowed, movement)
+    are_classes = earlier[0].answers.are_classes
+    return AnswerChange(agreement.value or 0.0, loss, measure, allowed, movement, are_classes)
 
 
 def relative_change(earlier: Tensor, later: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from ..audit import Origin, run_audit
 from ..plan import Plan
 from ..scoring import study_labels
 from . import tolerances as tol
-from .checks import Checker, as_stage, failing_points
+from .checks import Checker, as_stage, failing_points, nearly_too_far
 from .comparison import AnswerChange, compare
 from .observation import observe
 from .request import Request
@@ -75,7 +75,7 @@ def run_repair(
         if tuned.weights or solvers.changes:
             after = audit(progress=as_stage(progress, "Auditing the repaired model"))
             later = [observe(runner, call, plan) for call in split.held_out]
-        is_marginal = tuned.is_marginal or bool(checker.marginal(later))
+        is_marginal = tuned.is_marginal or bool(checker.marginal(later) | nearly_too_far(after))
     repair = Repair(
         before,
         after,

@@ -84,10 +84,11 @@ def _spread(values: list[Number], limit: float | None = None) -> str:
 def _answers(answers: AnswerChange) -> Iterator[str]:
     """Yield the sentences on whether the answers held."""
     change = "a gain" if round(100 * answers.loss, 2) < 0 else "a loss"
+    stayed = f" {answers.agreement:.1%} of the predictions stayed." if answers.are_classes else ""
     yield (
         f"The answers {'held' if answers.held else 'did not hold'}: {change} of "
         f"{100 * abs(answers.loss):.2f} points of {answers.measure}, where "
-        f"{100 * answers.allowed:g} may be lost. {answers.agreement:.1%} of the predictions stayed."
+        f"{100 * answers.allowed:g} may be lost.{stayed}"
     )
     if answers.movement is not None and answers.movement > answers.allowed:
         yield (

@@ -56,6 +56,8 @@ AIM_TIGHTENING = 1.5
 BOUND_TIGHTENING = 4.0
 # A round is the last only if the worst training sample is this far below the limit.
 SAFE_SHARE = 0.5
+# The same for the distance to the fixed point. It is measured on few samples, and varies widely.
+SAFE_DISTANCE = 0.25
 # Up to this many steps must all serve. Of any further ones, half are kept to spare.
 WHOLE_BUDGET_STEPS = 12
 # The most steps that are unrolled. A transition that needs more has a radius too near 1.
