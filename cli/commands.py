@@ -11,7 +11,7 @@ from silva_audit.errors import AuditError
 
 from .compare import EPILOG as COMPARE_EPILOG
 from .compare import compare
-from .options import Options, Out, RenderFormats, split, with_options
+from .options import Options, Out, RenderFormats, model_path, split, with_options
 from .output import guarded, say, show_markdown, show_paths, show_report, show_sweep
 from .paper import Label, Title, heading_for, show_appendix_steps, show_steps_for_several
 from .repair import EPILOG as REPAIR_EPILOG
@@ -82,9 +82,9 @@ def audit(
     model: Annotated[
         Path,
         typer.Argument(
-            help='A saved module, a {"model", "inputs"} dict, or weights for --model.',
+            help="A saved module, weights for --model, a model's folder, or OWNER/NAME on the hub.",
             metavar="MODEL",
-            readable=False,
+            parser=model_path,
         ),
     ],
     options: Options,
@@ -127,7 +127,7 @@ app.command(epilog=REPAIR_EPILOG)(repair)
 def sweep(
     models: Annotated[
         list[Path],
-        typer.Argument(help="Checkpoints, or folders of them.", metavar="MODEL", readable=False),
+        typer.Argument(help="Checkpoints, or folders of them.", metavar="MODEL", parser=model_path),
     ],
     options: Options,
     jobs: Annotated[

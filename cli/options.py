@@ -12,6 +12,7 @@ import typer
 
 from silva_audit.batch.shareable import shareable_path
 from silva_audit.errors import AuditError
+from silva_audit.runtime.locations import is_hub_name
 
 if TYPE_CHECKING:
     from silva_audit.batch.job import Job
@@ -33,6 +34,12 @@ _SETTING_FLAGS = (
     "timeout",
     "seed",
 )
+
+
+def model_path(typed: str) -> Path:
+    """Return the path of a MODEL. One typed as `./a/b` or `a/b/` is never taken for a hub name."""
+    path = Path(typed)
+    return path.absolute() if is_hub_name(path) and typed != path.as_posix() else path
 
 
 def _flag(panel: str, text: str, *names: str, **details: Any) -> Any:

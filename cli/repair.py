@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from .options import Options, with_options
+from .options import Options, model_path, with_options
 from .output import guarded, say, show_paths
 from .paper import show_steps_for_several
 from .supervisor import abort
@@ -30,7 +30,7 @@ def _flag(text: str, metavar: str) -> Any:
 @with_options
 def repair(
     model: Annotated[
-        Path, typer.Argument(help="As for an audit.", metavar="MODEL", readable=False)
+        Path, typer.Argument(help="As for an audit.", metavar="MODEL", parser=model_path)
     ],
     options: Options,
     max_steps: Annotated[

@@ -268,6 +268,12 @@ def test_a_mistyped_path_is_not_taken_to_the_hub(path, folder, model_in, refusal
     assert refusal(model_in, Path(path)).startswith(f"{path} does not exist; check the path")
 
 
+@pytest.mark.parametrize("command", ["audit", "repair"])
+@pytest.mark.parametrize("path", ["./someone/albert", "someone/albert/"])
+def test_what_is_typed_as_a_path_is_not_taken_to_the_hub(command, path):
+    assert run(command, path).refused("does not exist; check the path")
+
+
 @pytest.fixture
 def distributed():
     model = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5))
