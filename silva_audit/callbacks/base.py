@@ -1,17 +1,15 @@
 """What the callbacks of all trainers share."""
 
-import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from torch import nn
 
 from ..engine.watch.api import DEFAULT_EVERY, check_every, watch
-from ..engine.watch.monitor import Monitor, WatchedSolve
+from ..engine.watch.monitor import WORST, Monitor, worst_figures
 from ..errors import one_line
 from ..plugins import Plugin, as_plugins
 from ..runtime.installation import require_own_core
@@ -93,20 +91,9 @@ class TrainerWatch:
     def _new_figures(self, training: bool, prefix: str) -> dict[str, float]:
         """Return each point's worst figures in one mode since they were last asked for."""
         solves = self._running.solves if self._running else []
-        points: dict[str, list[WatchedSolve]] = {}
-        for solve in solves[self._reported[training] :]:
-            if solve.training == training:
-                points.setdefault(solve.point, []).append(solve)
+        new = [solve for solve in solves[self._reported[training] :] if solve.training == training]
         self._reported[training] = len(solves)
-        figures = {}
-        for point, rows in points.items():
-            figures[f"{prefix}{point}/residual"] = _worst([row.residual for row in rows])
-            figures[f"{prefix}{point}/converged"] = fmean(row.converged for row in rows)
-            if counts := [row.iterations for row in rows if row.iterations is not None]:
-                figures[f"{prefix}{point}/iterations"] = max(counts)
-            if radii := [row.damped_radius for row in rows if not math.isnan(row.damped_radius)]:
-                figures[f"{prefix}{point}/damped_radius"] = max(radii)
-        return figures
+        return worst_figures(new, prefix, (*WORST, "converged"))
 
     @contextmanager
     def _harmless(self) -> Iterator[None]:
@@ -120,7 +107,3 @@ class TrainerWatch:
                 self._has_failed = True
                 message = f"watch's callback failed, and training goes on: {one_line(error)}"
                 warnings.warn(message, stacklevel=3)
-
-
-def _worst(residuals: Sequence[float]) -> float:
-    return math.nan if any(map(math.isnan, residuals)) else max(residuals)

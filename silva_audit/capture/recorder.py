@@ -131,13 +131,14 @@ class Recorder:
         """
         if not self.is_active or self.is_solving:
             return z
+        point = name or self.name_of(module, source)
 
         def ended() -> EndedSolve:
             rule, packing = update_rule(solver), Packing(z)
             if alpha is not None and not 0 < alpha <= LARGEST_ALPHA:
                 raise ValueError(f"alpha must be above 0 and at most {LARGEST_ALPHA}, not {alpha}")
             return EndedSolve(
-                name=name or self.name_of(module, source),
+                name=point,
                 f=packed(f, packing),
                 z0=packing.pack(z0),
                 z=packing.pack(z),
@@ -156,7 +157,7 @@ class Recorder:
             )
 
         if not self.wants_equilibrium:
-            self.note(module, ended)
+            self.note(module, point, z, ended)
             return z
         with self.hidden():
             solve, key = ended(), self._next_declared_key(source)
@@ -208,8 +209,13 @@ class Recorder:
         """Count a solve without keeping it."""
         self._counts[key[0]] += 1
 
-    def note(self, module: nn.Module | None, ended: Callable[[], EndedSolve]) -> None:
-        """Hear of a solve by `module` that was not wanted whole. `ended` describes it if asked."""
+    def note(
+        self, module: nn.Module | None, name: str, state: Any, ended: Callable[[], EndedSolve]
+    ) -> None:
+        """Hear that a solve which was not wanted whole has ended on `state`.
+
+        `ended` describes it if asked, which takes longer.
+        """
 
     def next_key(self, kind: str) -> Key:
         """Return the key of the next solve of this kind."""

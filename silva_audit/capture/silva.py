@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -22,17 +22,25 @@ from .recorder import Recorder, listening_recorders, packed
 from .rowwise import traced
 from .taps import Original, keep_compiler_out, outside_compiler
 
+# A watch describes a solve at every step, and nearly always one that it has met before.
+_solver = lru_cache(maxsize=1024)(Solver)
+
+
+@lru_cache(maxsize=64)
+def _packing(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Packing:
+    return Packing(torch.empty((), dtype=dtype, device=device).expand(shape))
+
 
 def solver_record(config: SolverConfig, iterations: int) -> Solver:
     """Return the settings that a solve ran with."""
     rule = config.update_rule
     cannot_unroll = config.backward_mode == "unrolled" and not rule.differentiable
     implicit = config.backward_mode == "implicit" or cannot_unroll
-    return Solver(
+    return _solver(
         name=rule.name,
         accelerated=rule.accelerated,
-        alpha=config.alpha,
-        tol=config.tol,
+        alpha=float(config.alpha),
+        tol=float(config.tol),
         max_iter=config.max_iter,
         stop_mode="relative" if config.stop_mode == "relative" else "absolute",
         iterations=iterations,
@@ -69,14 +77,15 @@ def _observe(recorder: Recorder, run: Original, problem: Problem) -> SolverResul
         for each in noting:
             each.count_solve(-1)
     for each in noting:
-        each.note(problem.owner, partial(_ended, each, problem, result))
+        name = each.name_of(problem.owner, _default_name(problem))
+        each.note(problem.owner, name, result.z, partial(_ended, name, problem, result))
     return result
 
 
-def _ended(recorder: Recorder, problem: Problem, result: SolverResult) -> EndedSolve:
-    packing = Packing(problem.z0)
+def _ended(name: str, problem: Problem, result: SolverResult) -> EndedSolve:
+    packing = _packing(problem.z0.shape, problem.z0.dtype, problem.z0.device)
     return EndedSolve(
-        name=recorder.name_of(problem.owner, _default_name(problem)),
+        name=name,
         f=packed(problem.f, packing),
         z0=problem.z0,
         z=result.z,

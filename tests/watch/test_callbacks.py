@@ -115,7 +115,7 @@ def test_lightning_ends_the_watch_when_training_raises(tmp_path):
         def validation_step(self, x):
             raise ValueError("mine")
 
-    callback, forward = for_lightning.WatchCallback(), Net.forward
+    callback, forward = for_lightning.WatchCallback(every=10), Net.forward
     with pytest.raises(ValueError, match="mine"):
         fit(tmp_path, "", [callback], model=Failing("marked"), num_sanity_val_steps=0)
     assert Net.forward is forward and len(callback.monitor.solves) == 4
@@ -213,8 +213,8 @@ def test_the_hugging_face_trainer(tmp_path, kind, bf16):
 
 
 def test_the_hugging_face_trainer_resumes(tmp_path):
-    run_trainer(tmp_path, "marked", [for_transformers.WatchCallback()], steps=2)
-    callback = for_transformers.WatchCallback()
+    run_trainer(tmp_path, "marked", [for_transformers.WatchCallback(every=10)], steps=2)
+    callback = for_transformers.WatchCallback(every=10)
     run_trainer(tmp_path, "marked", [callback], resume=True)
     frame = callback.monitor.frame
     assert list(frame[frame.training].step) == [1, 1, 2, 2, 3, 3, 4, 4]

@@ -57,6 +57,22 @@ def test_under_activation_checkpointing(kind, style):
     assert radii(monitor) == pytest.approx([0.5, 0.5], abs=0.1)
 
 
+def test_a_selective_checkpoint_never_takes_the_watchs_results_for_the_models():
+    aten = torch.ops.aten
+    saved = [aten.sum.default, aten.sub.Tensor]
+    contexts = partial(checkpoint.create_selective_checkpoint_contexts, saved)
+
+    def run(model):
+        def centred(x):
+            y = model(x)
+            return torch.tanh(y - y.sum()).square()
+
+        options = {"use_reentrant": False, "context_fn": contexts}
+        train(model, 3, partial(checkpoint.checkpoint, centred, **options))
+
+    assert watched_and_same(lambda: Net("marked", scaled(0.5), steps=12), run).failure is None
+
+
 def compiled_run(kind, compile_it, steps=3):
     """Return the monitor of a compiled run, whose graphs must be those of a run without it."""
     graphs = []
@@ -139,7 +155,7 @@ def test_a_core_without_solver_steps_is_judged_by_its_unrolled_ones():
     def run(model):
         train(model, 2, lambda x: model(0.01 * x))
 
-    monitor = watched_and_same(build, run)
+    monitor = watched_and_same(build, run, every=10)
     assert list(monitor.frame.iterations) == [20, 20] and set(monitor.frame.verdict) == {"pass"}
     assert radii(monitor) == pytest.approx([0.1], abs=0.01)
     assert audit(build(), 0.01 * torch.randn(6, WIDTH), effort="quick").verdict == "fail"

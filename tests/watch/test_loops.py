@@ -52,6 +52,7 @@ def test_a_loop_with_dropout_gets_its_radius_in_eval_mode():
     trained, evaluated = monitor.solves
     assert trained.training and "two calls of f" in trained.message
     assert not evaluated.training and evaluated.damped_radius == pytest.approx(0.5, abs=0.01)
+    assert monitor.metrics("") == {"f/residual": trained.residual, "f/iterations": 12}
 
 
 def test_a_loop_of_random_length_is_measured_as_the_real_call_runs_it():
@@ -91,7 +92,7 @@ def test_a_marked_loop_around_the_model_counts_once_a_step():
             z = cell(z) + x
         return mark(lambda z: cell(z) + x, start, z)
 
-    with watch(cell) as monitor:
+    with watch(cell, every=10) as monitor:
         train(cell, 3, solve)
     assert list(monitor.frame.step) == [0, 1, 2]
 

@@ -193,7 +193,7 @@ def test_validation_in_inference_mode_puts_the_radius_off(kind):
 def test_saving_copying_and_auditing_inside_the_block(kind, tmp_path):
     model, x = Net(kind, scaled(0.5)).eval(), torch.randn(6, WIDTH)
     outside = audit(model, x, effort="quick")
-    with watch(model) as monitor:
+    with watch(model, every=10) as monitor:
         expected = model(x)
         # TorchDEQ's cores cannot be pickled, watched or not.
         torch.save(model.state_dict() if kind == "torchdeq" else model.head, tmp_path / "a.pt")
@@ -247,6 +247,73 @@ def test_a_new_residual_never_comes_with_an_old_radius(kind):
             assert metrics["silva/point/residual"] == monitor.frame.residual.iloc[-1]
             has_radius.append(sum("radius" in name for name in metrics))
     assert has_radius == [3, 0, 3, 0]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ALL_KINDS)
+def test_a_step_shows_only_what_was_measured_at_it(kind):
+    """At this `every`, a residual that takes a call of f is due at every third step."""
+    model, shown = Net(kind, scaled(0.5), steps=12), {}
+    with watch(model, every=60) as monitor:
+        for step in range(8):
+            x = torch.randn(6, WIDTH)
+            x[2] *= torch.nan if step == 4 else 1
+            model(x)
+            if metrics := monitor.metrics():
+                shown[step] = metrics[f"silva/{monitor.solves[0].point}/residual"]
+    steps = {"silva": list(range(8)), "unmarked": [0]}.get(kind, [0, 3, 4, 6])
+    assert list(shown) == list(monitor.frame.step) == steps
+    assert [value < 1e-3 for value in shown.values()] == [step != 4 for step in steps]
+
+
+@pytest.mark.parametrize("kind", ["torchdeq", "marked"])
+def test_f_is_called_no_more_than_usual_between_the_sampled_steps(kind):
+    def calls_at_each_step(is_watched):
+        torch.manual_seed(0)
+        model, calls = Net(kind, scaled(0.5), steps=12), []
+        model.body.register_forward_hook(lambda *_: calls.__setitem__(-1, calls[-1] + 1))
+        with watch(model, every=60) if is_watched else nullcontext():
+            for _ in range(7):
+                calls.append(0)
+                model(torch.randn(6, WIDTH))
+        return np.array(calls[1:])
+
+    assert list(calls_at_each_step(True) - calls_at_each_step(False)) == [0, 0, 1, 0, 0, 1]
+
+
+def test_every_batch_of_a_sampled_validation_gets_a_residual():
+    model = Net("marked", scaled(0.5))
+    with watch(model, every=60) as monitor:
+        train(model, steps=2)
+        with torch.no_grad():
+            for _ in range(3):
+                model.eval()(torch.randn(6, WIDTH))
+    assert [(solve.step, solve.training) for solve in monitor.solves[1:]] == 3 * [(1, False)]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", KINDS)
+def test_metrics_cover_all_the_batches_of_an_update(kind):
+    model, shown = Net(kind, scaled(0.5), steps=12), []
+    optimiser = torch.optim.SGD(model.parameters(), 0.0)
+    with watch(model, every=4) as monitor:
+        for first in (1.0, torch.nan, 1.0):
+            model(first * torch.randn(6, WIDTH)), model(torch.randn(6, WIDTH))
+            optimiser.step()
+            shown.append(monitor.metrics("", distribution=True))
+    assert [each["point/converged"] for each in shown] == [1, 0.5, 1]
+    assert [each["point/residual"] < 1e-3 for each in shown] == [True, False, True]
+    assert ["point/damped_radius" in each for each in shown] == [True, False, True]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ALL_KINDS)
+def test_a_copy_that_runs_beside_the_model_is_left_out(kind):
+    model = Net(kind, scaled(0.5), steps=12)
+    with watch(model, every=1) as monitor:
+        teacher = copy.deepcopy(model)
+        train(model, 2, lambda x: model(x) - teacher(torch.nan * x).nan_to_num().detach())
+    assert [(solve.step, solve.verdict) for solve in monitor.solves] == [(0, "pass"), (1, "pass")]
 
 
 @pytest.mark.parametrize("kind", ["silva", "unmarked"])

@@ -94,14 +94,14 @@ def run_and_note(
     In training that state lies some steps past the solver's. The solver's figures are of an earlier
     state, and of the damped step, so they are not used.
     """
-    solver = _Counting(core.f_solver)
+    solver, name = _Counting(core.f_solver), recorder.name_of(core, "model")
 
     def ended() -> EndedSolve:
         given = [*args, *(kwargs[n] for n in ("func", "z_init", "z_star") if n in kwargs)]
         func, z0 = sys.modules["torchdeq"].core.deq_decorator(*given[:2], no_stat=False)
         packing, solver_kwargs = Packing(z0), solver_kwargs_of(args, kwargs)
         return EndedSolve(
-            name=recorder.name_of(core, "model"),
+            name=name,
             f=packed(func, packing),
             z0=packing.pack(z0),
             z=packing.pack(func.list2vec(result[0][-1])),
@@ -114,5 +114,5 @@ def run_and_note(
     # A count would make the compiler compile the solver anew at every step.
     with recorder.hidden(), nullcontext() if forward.is_compiled else solving_with(core, solver):
         result = forward(core, *args, **kwargs)
-    recorder.note(core, ended)
+    recorder.note(core, name, result[0][-1], ended)
     return result

@@ -14,7 +14,7 @@ from .entries import unwrapped
 from .monitor import Monitor
 from .watcher import Watcher
 
-DEFAULT_EVERY = 500
+DEFAULT_EVERY = 1000
 
 
 @contextmanager
@@ -28,9 +28,13 @@ def watch(
 ) -> Iterator[Monitor]:
     """Yield a `Monitor` that records the model's solves in the block, which trains as without it.
 
-    SILVA layers, TorchDEQ cores and marked loops get a residual at every solve. The radius is
-    measured at every `every`th step, and so is any other loop that `audit` finds. It warns once
-    when a point first stops converging or nears instability, and once if it fails itself.
+    The radius is measured at every `every`th step, and so is any loop without a mark that `audit`
+    finds. SILVA layers get a residual at every solve. For TorchDEQ cores and marked loops that
+    takes a call of f, so they get one at 20 evenly spaced steps in `every` (at all, below 40), and
+    at any step whose state is not finite. A solve that was not measured has no row.
+
+    It warns once when a point first stops converging or nears instability, and once if it fails
+    itself.
 
     Args:
         model: The module that is trained.

@@ -36,6 +36,11 @@ def is_real_forward_pass() -> bool:
     )
 
 
+def uncounted() -> AbstractContextManager[object]:
+    """Return a context whose operations a selective checkpoint around it does not count."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+
+
 class Caution:
     """Lets a model's code run once more, and undoes all that it does."""
 
@@ -49,8 +54,9 @@ class Caution:
         """Find the random generators that the model or a function holds. It takes a while."""
         holders = [*self._model.modules(), *(value for _, value in reachable(function))]
         held = [value for each in holders for value in _attributes(each)]
-        found = (each for each in (*holders, *held) if isinstance(each, _GENERATORS))
-        self._generators |= {id(each): each for each in found}
+        values = [*holders, *held]
+        kinds = {kind for kind in set(map(type, values)) if issubclass(kind, _GENERATORS)}
+        self._generators |= {id(each): each for each in values if type(each) in kinds}
         self._is_sharded = _is_sharded(self._model)
 
     @contextmanager
@@ -65,8 +71,7 @@ class Caution:
                 "audit the checkpoints instead"
             )
         with ExitStack() as stack:
-            if torch._C._len_torch_dispatch_stack():  # A selective checkpoint counts operations.
-                stack.enter_context(_disable_current_modes())
+            stack.enter_context(uncounted())
             stack.enter_context(_outside_checkpoints())
             stack.enter_context(unheard())
             stack.enter_context(torch.compiler.set_stance("force_eager"))

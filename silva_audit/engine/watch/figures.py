@@ -1,9 +1,13 @@
 """The residuals and radii of a solve."""
 
+import cmath
 import math
 from functools import cache
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from silva_networks.samples import Samples
 from silva_networks.solvers.stopping import ResidualScale, rounding_floor
@@ -28,6 +32,12 @@ from .caution import Caution
 from .judging import Figures, Radii
 
 _WHOLE_STATE = -1
+
+
+def is_finite(state: Any) -> bool:
+    """Return False for a state with NaN or Inf, and for the rare one whose sum overflows."""
+    parts = [state] if isinstance(state, Tensor) else tree_leaves(state)
+    return all(cmath.isfinite(part.detach().sum().item()) for part in parts)
 
 
 def measured(point: BatchPoint, name: str, training: bool) -> Figures:
@@ -91,23 +101,29 @@ class Meter:
         self._samples.pop((solve.name, training), None)
         return figures.radii
 
-    def residuals(self, solve: EndedSolve, training: bool) -> Figures:
-        """Return |f(z) - z| / |f(z)| of each sample, at the state that the model goes on with.
+    def has_residuals(self, solve: EndedSolve, training: bool) -> bool:
+        """Return whether a solver has computed each sample's true residual, so f need not run."""
+        if solve.residuals is None:
+            return False
+        # A solver's one sample is often just its default, where the rows prove to be independent.
+        return solve.residuals.numel() > 1 or not self._has_rows(solve, training)
 
-        It is taken in the same way at every step, in the precision that the model runs in.
+    def figures(self, solve: EndedSolve, training: bool, radii: Radii) -> Figures:
+        """Return `radii` with each sample's |f(z) - z| / |f(z)|, where the model goes on from.
+
+        The residual is always taken in the same way, in the precision that the model runs in.
         """
         # Autocast raises the rounding floor to that of its own dtype.
         floor = _highest_floor(solve.z.dtype, self._dtype or solve.z.dtype, *_autocast_dtypes())
         residuals = solve.residuals
-        # A solver's one sample is often just its default, where the rows prove to be independent.
-        if residuals is None or (residuals.numel() == 1 and self._has_rows(solve, training)):
+        if residuals is None or not self.has_residuals(solve, training):
             samples, z = self._samples_of(solve, training), solve.z.detach()
             with self._caution.unnoticed():
                 fz = solve.f(z)
                 scale = ResidualScale(solve.f, solve.z0.detach(), samples)(samples.norms(fz))
             # Where f(z) is zero and z is not, all of the state is error.
             residuals = ratio(samples.norms(fz - z), scale).nan_to_num(math.nan, 1.0)
-        return Figures(solve.name, training, solve.solver, residuals.flatten().tolist(), floor)
+        return Figures(solve.name, training, solve.solver, residuals.tolist(), floor, radii)
 
     def _has_rows(self, solve: EndedSolve, training: bool) -> bool:
         is_split = self._layouts.get((solve.name, training), _WHOLE_STATE) != _WHOLE_STATE

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple, SupportsFloat
 
 from ...errors import AuditError
@@ -41,16 +44,6 @@ class WatchedSolve(NamedTuple):
     message: str
     """Why it has no radius, if one was due."""
 
-    def figures(self, prefix: str, distribution: bool) -> dict[str, float]:
-        """Return the figures under the names that a logger gets, without those not measured."""
-        named = {}
-        for figure in (*_WORST, *_DISTRIBUTION) if distribution else _WORST:
-            value = getattr(self, figure)
-            # A residual that is NaN is news.
-            if value is not None and not (figure.startswith("damped") and math.isnan(value)):
-                named[f"{prefix}{self.point}/{figure}"] = value
-        return named
-
 
 class LoggedMetric(NamedTuple):
     """One value of the user's own, such as a loss or an accuracy."""
@@ -61,7 +54,7 @@ class LoggedMetric(NamedTuple):
     metric: float
 
 
-_WORST = ("residual", "iterations", "damped_radius")
+WORST = ("residual", "iterations", "damped_radius")
 _DISTRIBUTION = (
     "converged",
     "residual_median",
@@ -71,8 +64,31 @@ _DISTRIBUTION = (
 )
 
 
+def worst_figures(
+    solves: Iterable[WatchedSolve], prefix: str, names: Sequence[str]
+) -> dict[str, float]:
+    """Return each point's worst figures under a logger's names, without those not measured.
+
+    `converged` is the mean.
+    """
+    points: dict[str, list[WatchedSolve]] = {}
+    for solve in solves:
+        points.setdefault(solve.point, []).append(solve)
+    figures = {}
+    for point, rows in points.items():
+        for name in names:
+            values = [getattr(row, name) for row in rows]
+            known = [value for value in values if value is not None and not math.isnan(value)]
+            key = f"{prefix}{point}/{name}"
+            if name.startswith("residual") and len(known) < len(values):
+                figures[key] = math.nan  # A residual that is NaN is news.
+            elif known:
+                figures[key] = fmean(known) if name == "converged" else max(known)
+    return figures
+
+
 class Monitor:
-    """The record of a `watch`: a row for each solve, and the metrics that were logged.
+    """The record of a `watch`: a row for each measured solve, and the logged metrics.
 
     Attributes:
         solves: The rows so far, in order.
@@ -82,7 +98,8 @@ class Monitor:
 
     def __init__(self, name: str, clock: Clock) -> None:
         self._name, self._clock = name, clock
-        self._latest: dict[str, WatchedSolve] = {}
+        self._rounds = array("q")
+        """The clock's round at each of the last rows, in ascending order."""
         self.solves: list[WatchedSolve] = []
         self.logged: list[LoggedMetric] = []
         self.failure: str | None = None
@@ -95,15 +112,17 @@ class Monitor:
         return pd.DataFrame(self.solves, columns=list(WatchedSolve._fields))
 
     def metrics(self, prefix: str = "silva/", *, distribution: bool = False) -> dict[str, float]:
-        """Return the figures of each point's latest solve, as a flat dict for any logger.
+        """Return the figures that were measured at this step, as a flat dict for any logger.
 
-        They are the worst sample's, and hold a radius only if it was measured at that solve.
-        `distribution` adds the share that converged, and the medians and 95th percentiles.
+        They are each point's worst sample's, in the mode in which the model last ran. After an
+        optimiser's step they cover all the batches that went into it. A step at which nothing was
+        measured gives an empty dict, so call this at every step. `distribution` adds the share that
+        converged, and the medians and 95th percentiles.
         """
-        metrics: dict[str, float] = {}
-        for solve in self._latest.values():
-            metrics |= solve.figures(prefix, distribution)
-        return metrics
+        count = len(self._rounds) - bisect_left(self._rounds, self._clock.first_current_round)
+        current = self.solves[-count:] if count else []
+        in_mode = [solve for solve in current if solve.training == self._clock.training]
+        return worst_figures(in_mode, prefix, (*WORST, *_DISTRIBUTION) if distribution else WORST)
 
     def log(self, name: str, value: SupportsFloat, training: bool | None = None) -> None:
         """Note a loss or a metric at the current step, for the page to show beside the solves.
@@ -155,10 +174,11 @@ class Monitor:
     def add(self, solve: WatchedSolve) -> None:
         """Take the next row."""
         self.solves.append(solve)
-        self._latest[solve.point] = solve
+        self._rounds.append(self._clock.round)
 
     def renumber(self, step: int) -> None:
         """Give this step to the rows that were counted as later ones."""
+        del self._rounds[:]
         self.solves[:] = [row._replace(step=min(row.step, step)) for row in self.solves]
         self.logged[:] = [row._replace(step=min(row.step, step)) for row in self.logged]
 

@@ -21,10 +21,10 @@ from ...report.point import Solver
 from ...runtime.call import Call
 from ...runtime.subject import Subject
 from ..plan import Plan
-from .caution import Caution, is_real_forward_pass
+from .caution import Caution, is_real_forward_pass, uncounted
 from .clock import Clock
 from .entries import Entries, unwrapped
-from .figures import Meter
+from .figures import Meter, is_finite
 from .judging import Judge, Radii
 from .monitor import Monitor
 from .search import Found, Search
@@ -52,6 +52,8 @@ class Watcher(Recorder):
         self._has_seen_a_solve = False
         self._heard: set[str] | None = None
         """The points that adapters have reported in the call of an entry that is running."""
+        self._stranger: nn.Module | None = None
+        """The module whose call is running, if it is of an entry's class but is no entry."""
         self._unheard: dict[bool, set[str]] = {True: set(), False: set()}
         """The points of each mode that adapters do not report, as inside a compiled graph."""
         self._holding_loops: set[int] = set()
@@ -60,6 +62,8 @@ class Watcher(Recorder):
         """The part of the model that first had a loop of each name."""
         self._solvers: dict[str, Solver] = {}
         """The solvers that the search has seen marked loops to be."""
+        self._takes_a_call: dict[str, bool] = {}
+        """Whether each point's last residual took a call of f."""
         self._optimisers: WeakKeyDictionary[object, bool] = WeakKeyDictionary()
         """Whether each optimiser that has stepped is the model's."""
 
@@ -84,17 +88,20 @@ class Watcher(Recorder):
         """False, since following a solve step by step could change it."""
         return False
 
-    def note(self, module: nn.Module | None, ended: Callable[[], EndedSolve]) -> None:
+    def note(
+        self, module: nn.Module | None, name: str, state: Any, ended: Callable[[], EndedSolve]
+    ) -> None:
         """Add the row of a solve that has ended, if it is the model's."""
         is_ours = module is None or id(module) in self.subject.paths
         if is_ours and self.is_active and not self.is_solving and not self._is_anothers(module):
-            self._safely(self._add_row, ended)
+            with uncounted():
+                self._safely(self._add_row, name, state, ended)
 
     def add(self, equilibrium: Equilibrium) -> None:
         """Add the row of a solve that a plug-in's adapter has followed itself."""
         solve = equilibrium
         ended = EndedSolve(solve.name, solve.f, solve.z0, solve.z, solve.packing, solve.solver)
-        self.note(None, lambda: ended)
+        self.note(None, solve.name, solve.z, lambda: ended)
 
     def _start(self, stack: ExitStack) -> None:
         self._caution, self._entries = Caution(self.model), Entries(self.model)
@@ -115,32 +122,43 @@ class Watcher(Recorder):
         return result
 
     def _is_anothers(self, module: nn.Module | None) -> bool:
-        """Return whether a solve that names no module runs in another watched model's call."""
+        """Return whether a solve that names no module runs in another model's call.
+
+        That is a model which is watched too, or one of the same class, such as a teacher.
+        """
         if module is not None or self._heard is not None:
             return False
+        if self._stranger is not None:
+            return self.subject.paths.keys().isdisjoint(map(id, self._stranger.modules()))
         return any(isinstance(r, Watcher) and r._heard is not None for r in listening_recorders())
 
-    def _add_row(self, ended: Callable[[], EndedSolve]) -> None:
-        solve, training = ended(), self.model.training
+    def _add_row(self, name: str, state: Any, ended: Callable[[], EndedSolve]) -> None:
+        """Add a solve's row if its residual is free or due, or if its state is not finite."""
         self._has_seen_a_solve = True
-        if self._heard is None or solve.name not in self._heard:
-            self._tick(solve.name)
+        if self._heard is None or name not in self._heard:
+            self._tick(name)
         if self._heard is not None:
-            self._heard.add(solve.name)
+            self._heard.add(name)
+        # Inference mode has no Jacobian, so a measurement that is due then waits.
+        is_due = not torch.is_inference_mode_enabled() and self._clock.is_due(name)
+        is_wanted = self._clock.is_sampled(name) or is_due or not self._takes_a_call.get(name)
+        if not is_wanted and is_finite(state):
+            return
+        solve, training = ended(), self.model.training
         if solve.z.numel() == 0:
             return
         if solve.solver_is_assumed and (seen := self._solvers.get(solve.name)):
             observed = {"name": seen.name, "accelerated": seen.accelerated, "alpha": seen.alpha}
             solve = solve._replace(solver=solve.solver.model_copy(update=observed))
         radii = Radii()
-        # Inference mode has no Jacobian, so a measurement that is due then waits.
-        if not torch.is_inference_mode_enabled() and self._clock.claim(solve.name):
+        if is_due:
+            self._clock.claim(name)
             try:
                 radii = self._meter.radii(solve, training)
             except Exception as error:  # The residual may still be had.
                 self._judge.note_failure(error)
-        figures = self._meter.residuals(solve, training)
-        self._judge.add(figures._replace(radii=radii))
+        self._takes_a_call[name] = not self._meter.has_residuals(solve, training)
+        self._judge.add(self._meter.figures(solve, training, radii))
 
     def _tick(self, event: object, only_after_update: bool = False) -> None:
         if self.model.training and self._clock.start_over():
@@ -155,8 +173,14 @@ class Watcher(Recorder):
         is_entry = module in self._entries and not (
             is_whole_call and self._entries.is_redirected(module)
         )
-        if not is_entry or not self.is_active or self.is_solving:
+        if not self.is_active or self.is_solving:
             return run(called, *args, **kwargs)
+        if not is_entry:
+            outer, self._stranger = self._stranger, module
+            try:
+                return run(called, *args, **kwargs)
+            finally:
+                self._stranger = outer
         self._set_entered(True)
         try:
             found = self._safely(self._before_call, module, is_whole_call, Call(args, kwargs))
@@ -179,13 +203,13 @@ class Watcher(Recorder):
         """Return what a search finds if one is due, or why it failed."""
         # A module in which no loop is known may be f itself, and be called many times a step.
         self._tick(id(module), only_after_update=id(module) not in self._holding_loops)
-        if not self._entries.may_loop(module) or not self._clock.claim(id(module)):
+        if not self._entries.may_loop(module) or not self._clock.is_due(id(module)):
             return None
         is_symbolic = any(isinstance(each, Proxy) for each in (*call.args, *call.kwargs.values()))
         # Lazy layers get their weights from this call.
         if is_symbolic or any(map(nn.parameter.is_lazy, module.parameters())):
-            self._clock.make_due(id(module))
             return None
+        self._clock.claim(id(module))
         entry = module if is_whole_call else MethodType(type(module).forward, module)
         training = self.model.training
         try:
