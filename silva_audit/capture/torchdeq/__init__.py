@@ -31,7 +31,7 @@ def listen(recorder: Recorder) -> Iterator[None]:
     def hear(owner: type, forward: Original, core: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if id(core) not in followers or not recorder.is_active or recorder.is_solving:
             return forward(core, *args, **kwargs)
-        if owner is not _stock_class(core):
+        if owner is not stock_class(core):
             return run_custom(recorder, forward, core, args, kwargs)
         if not recorder.wants_equilibrium:
             return run_and_note(recorder, forward, core, args, kwargs)
@@ -39,14 +39,14 @@ def listen(recorder: Recorder) -> Iterator[None]:
 
     # A user's `forward` may well go on to call TorchDEQ's.
     owners = {defining_class(type(core), "forward") for core in cores}
-    owners.update(filter(None, map(_stock_class, cores)))
+    owners.update(filter(None, map(stock_class, cores)))
     with ExitStack() as stack:
         for owner in owners:
             stack.enter_context(tapping(owner, "forward", Tap(partial(hear, owner))))
         yield
 
 
-def _stock_class(core: nn.Module) -> type | None:
+def stock_class(core: nn.Module) -> type | None:
     """Return the class of TorchDEQ's whose way to call its solver a core has kept, if it has."""
     library, owner = sys.modules["torchdeq"].core, defining_class(type(core), "_solve_fixed_point")
     return owner if owner in (library.DEQSliced, library.DEQIndexing) else None
