@@ -115,3 +115,20 @@ def test_variational_dropout_passes_where_plain_dropout_fails(dropout, verdict):
     model = Net(nn.Sequential(linear(8), dropout(0.3)))
     model(torch.randn(3, 8))
     assert audit(model, torch.randn(6, 8)).verdict == verdict
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize(("gain", "verdict"), [(0.5, "pass"), (-1.2, "fail")])
+def test_a_solver_that_is_called_by_hand_has_no_best_so_far_in_its_state(solver, gain, verdict):
+    def solve(x):
+        def f(z, tau=1.0):
+            return torch.tanh(gain * z + x)
+
+        steps = 30 if verdict == "pass" else 4
+        return torchdeq.solver.get_solver(solver)(f, torch.zeros_like(x), max_iter=steps, tol=1e-6)[
+            0
+        ]
+
+    report = audit(solve, torch.randn(6, 8) * torch.logspace(-2, 0.5, 6)[:, None], effort="quick")
+    (point,) = report.points
+    assert (report.verdict, point.state_shape) == (verdict, [6, 8]), str(report)

@@ -279,7 +279,7 @@ class Finder:
             seen.add(op)
             if log.forms[op] in own_forms and _is_made_with(log, op, own_weights, len(last)):
                 return True
-            if passes_on(log.form(op)):
+            if passes_on(log, op):
                 pending += log.sources(op)
         return False
 

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+import torch
+
 from . import tolerances as tol
-from .log import Form, Log
+from .log import Log
 from .step import steady_start, steady_step
 
 Ops = Sequence[int]
@@ -96,18 +98,37 @@ def recurrence(log: Log, ops: Ops, needed: bytearray, keys: Keys) -> Recurrence:
     return Recurrence(*([op for op in ops if keys[op] in kind] for kind in (core, unused, sums)))
 
 
-def passes_on(form: Form) -> bool:
+def passes_on(log: Log, op: int) -> bool:
     """Return whether an operation hands a tensor on, at most with something added or masked."""
-    return form.name in _BOOKKEEPING
+    return log.form(op).name in _BOOKKEEPING or _masks(log, op)
+
+
+def _masks(log: Log, op: int) -> bool:
+    """Return whether an operation multiplies by a boolean mask, as another way to write `where`."""
+    return log.form(op).name == "mul" and any(_is_mask(log, v) for v in log.values_read(op))
+
+
+def _is_mask(log: Log, value: int) -> bool:
+    return log.geometry(value).dtype == torch.bool
+
+
+def _comes_round(log: Log, value: int, cycle: set[int], keys: Keys) -> bool:
+    """Return whether a value is carried round a cycle, and not just chosen by a mask that is."""
+    writer = log.writers[value]
+    if writer < 0 or keys[writer] not in cycle:
+        return False
+    if not _masks(log, writer):
+        return True
+    masked = [each for each in log.values_read(writer) if not _is_mask(log, each)]
+    return any(log.writers[each] >= 0 and keys[log.writers[each]] in cycle for each in masked)
 
 
 def _only_keeps_books(log: Log, op: int, cycle: set[int], keys: Keys) -> bool:
     """Return whether an operation leaves what comes round the cycle unscaled."""
     form = log.form(op)
     if form.name != "add":
-        return passes_on(form)
-    writers = [log.writers[value] for value in log.values_read(op)]
-    returning = [writer >= 0 and keys[writer] in cycle for writer in writers]
+        return passes_on(log, op)
+    returning = [_comes_round(log, value, cycle, keys) for value in log.values_read(op)]
     is_scaled = dict(form.scalars).get("alpha", 1) != 1
     return not (returning[1:] == [True] and (returning[0] or is_scaled))
 
