@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import quantiles
 from typing import NamedTuple
 
 from .point import Point
@@ -22,12 +21,16 @@ class Spread(NamedTuple):
 
 def spread(values: Iterable[Number]) -> Spread:
     """Return the spread of those values that are finite, interpolating as NumPy does."""
-    known = [value for value in values if value is not None and math.isfinite(value)]
-    if len(known) < 2:
-        only = known[0] if known else None
-        return Spread(only, only, only)
-    twentieths = quantiles(known, n=20, method="inclusive")
-    return Spread(twentieths[9], twentieths[18], max(known))
+    known = sorted([value for value in values if value is not None and math.isfinite(value)])
+    if not known:
+        return Spread(None, None, None)
+    return Spread(_quantile(known, 0.5), _quantile(known, 0.95), known[-1])
+
+
+def _quantile(ascending: Sequence[float], share: float) -> float:
+    position = share * (len(ascending) - 1)
+    below, above = ascending[math.floor(position)], ascending[math.ceil(position)]
+    return below + (above - below) * (position % 1)
 
 
 def converged_share(residuals: Sequence[Number], limit: float) -> Number:
