@@ -51,7 +51,7 @@ def measured(point: BatchPoint, name: str, training: bool) -> Figures:
     if "residual" not in done.measured and all(done.finite):
         raise AuditError(f"{name} has no residual: {done.unmeasured['residual']}")
     floor = rounding_floor(point.probe.z.dtype)
-    residuals = done.residual or [None]
+    residuals = [math.nan if each is None else each for each in done.residual] or [math.nan]
     radii = _radii(done, point.probe.targets.radius)
     return Figures(name, training, done.solver, residuals, floor, radii)
 
@@ -84,7 +84,7 @@ class Meter:
         self._samples: dict[tuple[str, bool], tuple[object, Samples]] = {}
         """Its samples in that layout, with the shapes that they are for."""
 
-    def radii(self, solve: EndedSolve, training: bool) -> Radii:
+    def radii(self, solve: EndedSolve, training: bool) -> Radii | None:
         """Return each sample's damped radius, and learn how the state splits into samples."""
         self._caution.inspect(solve.f)
         recorder, seed = self._recorder, self._plan.settings.seed
@@ -108,7 +108,7 @@ class Meter:
         # A solver's one sample is often just its default, where the rows prove to be independent.
         return solve.residuals.numel() > 1 or not self._has_rows(solve, training)
 
-    def figures(self, solve: EndedSolve, training: bool, radii: Radii) -> Figures:
+    def figures(self, solve: EndedSolve, training: bool, radii: Radii | None) -> Figures:
         """Return `radii` with each sample's |f(z) - z| / |f(z)|, where the model goes on from.
 
         The residual is always taken in the same way, in the precision that the model runs in.

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from silva_networks.solvers import ConvergenceWarning
 
 from ...errors import AuditError, describe
 from ...render.phrases import named
-from ...report.distribution import converged_share, spread
+from ...report.distribution import spread
 from ...report.point import Solver
 from ...report.record import Number
 from ...report.wording import number
@@ -22,7 +23,7 @@ from .monitor import Monitor, WatchedSolve
 class Radii(NamedTuple):
     """Each sample's damped radius, or why there are none though they were due."""
 
-    values: Sequence[Number] = ()
+    values: Sequence[Number]
     why_none: str = ""
     is_undecided: bool = False
     """Whether they are left out as the worst may lie on either side of the limit."""
@@ -34,9 +35,15 @@ class Figures(NamedTuple):
     point: str
     training: bool
     solver: Solver
-    residuals: Sequence[Number]
+    residuals: Sequence[float]
     residual_floor: float
-    radii: Radii = Radii()
+    radii: Radii | None
+    """`None` if none were due, or the watch failed at them."""
+
+    @property
+    def has_radii(self) -> bool:
+        """Whether the radii were due, and could be measured."""
+        return self.radii is not None and not self.radii.why_none
 
 
 class Judge:
@@ -51,56 +58,75 @@ class Judge:
         self._waiting: list[tuple[str, type[Warning]]] = []
 
     def add(self, figures: Figures) -> None:
-        """Record a solve's row, and prepare the warnings that it calls for."""
+        """Record a solve's row, and prepare the warnings that it calls for.
+
+        This runs at every step, mostly for a solve without a radius, so that way through is short.
+        """
         point, solver, residuals = figures.point, figures.solver, figures.residuals
-        radii = figures.radii
         settings, step = self._settings.at(point), self._clock.step
         converged_below = settings.residual_limit(figures.residual_floor)
         max_residual, max_radius = converged_below, settings.max_radius
-        residual_median, residual_p95, residual = map(_or_nan, spread(residuals))
-        radius_median, radius_p95, radius = map(_or_nan, spread(radii.values))
-        if not all(value is not None and math.isfinite(value) for value in residuals):
-            residual = math.nan
-        verdict, notices = "pass", {}
         if settings.expect == "fixed-depth":  # It is only asked to stay finite.
             max_residual = max_radius = math.inf
-        elif radii.is_undecided:
-            verdict = "inconclusive"
-        elif not math.isnan(radius):
-            figure = f"its damped spectral radius is {number(radius, max_radius)}"
-            if radius >= max_radius and solver.accelerated:
-                verdict, notices["would be unstable under plain iteration"] = "inconclusive", figure
-            elif radius >= max_radius:
-                verdict, notices["is unstable"] = "fail", figure
-            elif radius > critical_radius(solver, settings):
-                notices["is near instability"] = figure
-        if not residual <= max_residual:
-            figure = number(residual, max_residual) if math.isfinite(residual) else "not finite"
-            verdict, notices["is not converging"] = "fail", f"its residual is {figure}"
-        if radii.why_none:
-            notices["has no measurable radius"] = radii.why_none
+        finite = sorted(filter(math.isfinite, residuals))
+        median, p95, residual = _spread(finite)
+        if len(finite) < len(residuals):
+            residual = math.nan
         solve = WatchedSolve(
             step=step,
             point=point,
             training=figures.training,
             residual=residual,
             iterations=solver.iterations,
-            damped_radius=radius,
+            damped_radius=math.nan,
             max_residual=max_residual,
             max_radius=max_radius,
-            verdict=verdict,
-            converged=_or_nan(converged_share(residuals, converged_below)),
-            residual_median=residual_median,
-            residual_p95=residual_p95,
-            damped_radius_median=radius_median,
-            damped_radius_p95=radius_p95,
+            verdict="pass",
+            converged=bisect_right(finite, converged_below) / len(residuals),
+            residual_median=median,
+            residual_p95=p95,
+            damped_radius_median=math.nan,
+            damped_radius_p95=math.nan,
             accelerated=solver.accelerated,
-            message=radii.why_none and f"no measurable radius: {radii.why_none}",
+            message="",
         )
+        if figures.radii is not None:
+            solve = self._with_radii(solve, figures.radii, critical_radius(solver, settings))
+        if not residual <= max_residual:
+            figure = number(residual, max_residual) if math.isfinite(residual) else "not finite"
+            self._notice(solve, "is not converging", f"its residual is {figure}")
+            solve = solve._replace(verdict="fail")
         self._monitor.add(solve)
-        for what, evidence in notices.items():
-            message = f"At step {step}, {named('point', point)} {what}: {evidence}."
-            self._once((point, what), message, ConvergenceWarning)
+
+    def _with_radii(self, solve: WatchedSolve, radii: Radii, critical: float) -> WatchedSolve:
+        """Return a row with its radii and their verdict, and prepare their warnings."""
+        median, p95, radius = _spread(radii.values)
+        solve = solve._replace(
+            damped_radius=radius, damped_radius_median=median, damped_radius_p95=p95
+        )
+        if radii.why_none:
+            self._notice(solve, "has no measurable radius", radii.why_none)
+            solve = solve._replace(message=f"no measurable radius: {radii.why_none}")
+        if solve.max_radius == math.inf:
+            return solve
+        if radii.is_undecided:
+            return solve._replace(verdict="inconclusive")
+        if math.isnan(radius):
+            return solve
+        figure = f"its damped spectral radius is {number(radius, solve.max_radius)}"
+        if radius >= solve.max_radius and solve.accelerated:
+            self._notice(solve, "would be unstable under plain iteration", figure)
+            return solve._replace(verdict="inconclusive")
+        if radius >= solve.max_radius:
+            self._notice(solve, "is unstable", figure)
+            return solve._replace(verdict="fail")
+        if radius > critical:
+            self._notice(solve, "is near instability", figure)
+        return solve
+
+    def _notice(self, solve: WatchedSolve, what: str, evidence: str) -> None:
+        message = f"At step {solve.step}, {named('point', solve.point)} {what}: {evidence}."
+        self._once((solve.point, what), message, ConvergenceWarning)
 
     def note_failure(self, error: Exception) -> None:
         """Prepare the one warning that the watch itself has failed at something."""
@@ -130,5 +156,5 @@ class Judge:
             self._waiting.append((message, category))
 
 
-def _or_nan(value: Number) -> float:
-    return math.nan if value is None else value
+def _spread(values: Sequence[Number]) -> list[float]:
+    return [math.nan if figure is None else figure for figure in spread(values)]

@@ -66,7 +66,7 @@ class Search:
                 names = {twin: each.name for each, twin in twins.items() if twin is not None}
                 found.figures += self._measure(runner, trained, names, True)
                 # Under Dropout, say, only eval mode has a radius.
-                with_radius = {each.point for each in found.figures if not each.radii.why_none}
+                with_radius = {each.point for each in found.figures if each.has_radii}
                 wanted = [each for each in wanted if each.name not in with_radius]
             found.figures += self._measure(runner, evaluated, {e: e.name for e in wanted}, False)
         for each in evaluated.equilibria:

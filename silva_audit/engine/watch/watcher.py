@@ -25,7 +25,7 @@ from .caution import Caution, is_real_forward_pass, uncounted
 from .clock import Clock
 from .entries import Entries, unwrapped
 from .figures import Meter, is_finite
-from .judging import Judge, Radii
+from .judging import Judge
 from .monitor import Monitor
 from .search import Found, Search
 
@@ -150,7 +150,7 @@ class Watcher(Recorder):
         if solve.solver_is_assumed and (seen := self._solvers.get(solve.name)):
             observed = {"name": seen.name, "accelerated": seen.accelerated, "alpha": seen.alpha}
             solve = solve._replace(solver=solve.solver.model_copy(update=observed))
-        radii = Radii()
+        radii = None
         if is_due:
             self._clock.claim(name)
             try:
@@ -183,7 +183,7 @@ class Watcher(Recorder):
                 self._stranger = outer
         self._set_entered(True)
         try:
-            found = self._safely(self._before_call, module, is_whole_call, Call(args, kwargs))
+            found = self._safely(self._before_call, module, is_whole_call, args, kwargs)
             result = run(called, *args, **kwargs)
             self._safely(self._after_call, module, found)
         finally:
@@ -198,20 +198,20 @@ class Watcher(Recorder):
             tap.is_paused = is_entered or has_nothing_to_find
 
     def _before_call(
-        self, module: nn.Module, is_whole_call: bool, call: Call
+        self, module: nn.Module, is_whole_call: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Found | Exception | None:
         """Return what a search finds if one is due, or why it failed."""
         # A module in which no loop is known may be f itself, and be called many times a step.
         self._tick(id(module), only_after_update=id(module) not in self._holding_loops)
         if not self._entries.may_loop(module) or not self._clock.is_due(id(module)):
             return None
-        is_symbolic = any(isinstance(each, Proxy) for each in (*call.args, *call.kwargs.values()))
+        is_symbolic = any(isinstance(each, Proxy) for each in (*args, *kwargs.values()))
         # Lazy layers get their weights from this call.
         if is_symbolic or any(map(nn.parameter.is_lazy, module.parameters())):
             return None
         self._clock.claim(id(module))
         entry = module if is_whole_call else MethodType(type(module).forward, module)
-        training = self.model.training
+        call, training = Call(args, kwargs), self.model.training
         try:
             self._caution.inspect(module.forward)
             with self._caution.unnoticed():
