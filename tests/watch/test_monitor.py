@@ -254,7 +254,7 @@ def test_a_new_residual_never_comes_with_an_old_radius(kind):
 def test_a_step_shows_only_what_was_measured_at_it(kind):
     """At this `every`, a residual that takes a call of f is due at every third step."""
     model, shown = Net(kind, scaled(0.5), steps=12), {}
-    with watch(model, every=60) as monitor:
+    with watch(model, every=120) as monitor:
         for step in range(8):
             x = torch.randn(6, WIDTH)
             x[2] *= torch.nan if step == 4 else 1
@@ -272,7 +272,7 @@ def test_f_is_called_no_more_than_usual_between_the_sampled_steps(kind):
         torch.manual_seed(0)
         model, calls = Net(kind, scaled(0.5), steps=12), []
         model.body.register_forward_hook(lambda *_: calls.__setitem__(-1, calls[-1] + 1))
-        with watch(model, every=60) if is_watched else nullcontext():
+        with watch(model, every=120) if is_watched else nullcontext():
             for _ in range(7):
                 calls.append(0)
                 model(torch.randn(6, WIDTH))
@@ -283,7 +283,7 @@ def test_f_is_called_no_more_than_usual_between_the_sampled_steps(kind):
 
 def test_every_batch_of_a_sampled_validation_gets_a_residual():
     model = Net("marked", scaled(0.5))
-    with watch(model, every=60) as monitor:
+    with watch(model, every=120) as monitor:
         train(model, steps=2)
         with torch.no_grad():
             for _ in range(3):

@@ -14,7 +14,9 @@ from .entries import unwrapped
 from .monitor import Monitor
 from .watcher import Watcher
 
-DEFAULT_EVERY = 1000
+# A measured step costs as much as 10 to 30 others, and the check at each of those up to 4% of a
+# small model's. This keeps their sum within 5%.
+DEFAULT_EVERY = 2000
 
 
 @contextmanager
@@ -30,7 +32,7 @@ def watch(
 
     The radius is measured at every `every`th step, and so is any loop without a mark that `audit`
     finds. SILVA layers get a residual at every solve. For TorchDEQ cores and marked loops that
-    takes a call of f, so they get one at 20 evenly spaced steps in `every` (at all, below 40), and
+    takes a call of f, so they get one at every `every // 40`th step (each, below 80), and
     at any step whose state is not finite. A solve that was not measured has no row.
 
     It warns once when a point first stops converging or nears instability, and once if it fails

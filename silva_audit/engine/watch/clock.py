@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-SAMPLES_PER_MEASUREMENT = 20
+SAMPLES_PER_MEASUREMENT = 40
 """How many steps, from one measurement to the next, get a residual that costs a call of f."""
 
 
