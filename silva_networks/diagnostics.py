@@ -75,11 +75,12 @@ def spectrum(
         )
     shape = z.shape[:batch_dims] if batch_dims else (1,)
     radius, error, converged = (
-        part[0].expand(samples.count).reshape(shape).to(z.device)
+        part[0].expand(samples.count).reshape(shape)
         for part in (measured.value, measured.error, measured.converged)
     )
     work = torch.promote_types(z.dtype, torch.float32)
-    return Spectrum(radius.to(work), error.to(work), converged, jacobian.products)
+    radius, error = radius.to(work).to(z.device), error.to(work).to(z.device)
+    return Spectrum(radius, error, converged.to(z.device), jacobian.products)
 
 
 def damped_spectral_radius(

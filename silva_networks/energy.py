@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import nan
 
-import torch
 from torch import Tensor
 
 from .arguments import check_choice
@@ -97,9 +96,7 @@ def solve_with_energy(
     # Not every call of f is a step, so the solver is asked for its iterates.
     result = fixed_point(f, z0, replace(config, indexing=tuple(range(1, config.max_iter + 1))))
     iterates = [z0, *result.states][: result.iterations]
-    energies = [
-        torch.as_tensor(energy_fn(z.detach()), dtype=torch.float64).item() for z in iterates
-    ]
+    energies = [float(energy_fn(z.detach())) for z in iterates]
     result.states = [result.states[step - 1] for step in sorted(config.indexing)]
     stability = None
     if include_stability:

@@ -74,7 +74,8 @@ def unroll(
     def norms(state: Tensor) -> Tensor:
         real = state if padding is None else state.masked_fill(padding, 0)
         # A root has no derivative at zero, which is where a converged residual is.
-        return samples.dots(real, real).clamp(min=torch.finfo(torch.float64).tiny).sqrt()
+        squares = samples.dots(real, real)
+        return squares.clamp(min=torch.finfo(squares.dtype).tiny).sqrt()
 
     return z, norms(fz - before) / norms(fz)
 

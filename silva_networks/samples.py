@@ -5,15 +5,18 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.linalg import vector_norm
 
 from . import tolerances
+from .precision import widened, widest_dtype
 
 
 def row_norms(rows: Tensor) -> Tensor:
-    """Return the 2-norms along the last axis, in float64 so that extreme scales survive."""
+    """Return the 2-norms along the last axis, in the widest dtype, at any scale."""
     norms: Tensor
+    if widest_dtype(rows) != torch.float64:
+        return _rescaled_norms(rows)
     if not _is_large_float32(rows):
         norms = vector_norm(rows, dim=-1, dtype=torch.float64)
         return norms
@@ -29,14 +32,22 @@ def row_norms(rows: Tensor) -> Tensor:
     return norms
 
 
+def _rescaled_norms(rows: Tensor) -> Tensor:
+    """Return `row_norms` in float32, in which unscaled squares could overflow or vanish."""
+    largest = nn.functional.pad(rows.detach().abs(), (0, 1)).amax(-1, keepdim=True).float()
+    scale = torch.where(largest.isfinite() & (largest > 0), largest, 1)
+    norms: Tensor = vector_norm(rows / scale, dim=-1)
+    return norms * scale.squeeze(-1)
+
+
 def row_dots(a: Tensor, b: Tensor) -> Tensor:
-    """Return the inner products along the last axis, in float64 so that extreme scales survive."""
+    """Return the inner products along the last axis, in the widest dtype."""
     if not (_is_large_float32(a) and _is_large_float32(b)):
-        return (a.double() * b).sum(-1)
-    dots = (a * b).sum(-1).double()
+        return (widened(a) * b).sum(-1)
+    dots = widened((a * b).sum(-1))
     extreme = ~_is_ordinary(dots.abs())
     if extreme.any():
-        dots[extreme] = (a[extreme].double() * b[extreme]).sum(-1)
+        dots[extreme] = (widened(a[extreme]) * b[extreme]).sum(-1)
     return dots
 
 
@@ -82,11 +93,11 @@ class Samples(ABC):
         """The number of elements in each sample, (count,) on the CPU."""
 
     def norms(self, state: Tensor) -> Tensor:
-        """Return each sample's 2-norm, (count,) in float64."""
+        """Return each sample's 2-norm, (count,) in the device's widest dtype."""
         return row_norms(self.split(state))
 
     def dots(self, a: Tensor, b: Tensor) -> Tensor:
-        """Return each sample's inner product, (count,) in float64."""
+        """Return each sample's inner product, (count,) in the device's widest dtype."""
         return row_dots(self.split(a), self.split(b))
 
     @property

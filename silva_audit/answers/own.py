@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from silva_networks.precision import widened
+
 from ..report.quality import Score
 from . import tolerances as tol
 from .metrics import mean_score
@@ -54,7 +56,7 @@ class Answers:
             counted = self.real if self.readout.kind == "classes" else self.real & (own >= 0)
             return mean_score("agreement", "higher", theirs == own, counted)
         counted = self.real & own.isfinite().all(-1)
-        distances = (theirs - own).double().norm(dim=-1)
+        distances = widened(theirs - own).norm(dim=-1)
         return mean_score(
             "agreement", "higher", distances <= tol.SAME_ANSWER * self._sizes(counted), counted
         )
@@ -76,7 +78,7 @@ class Answers:
 
     def _sizes(self, counted: Tensor) -> Tensor:
         """Return the root mean square norm of each sample's positions, shaped to broadcast."""
-        squares = self.own.double().square().sum(-1).masked_fill(~counted, 0)
+        squares = widened(self.own).square().sum(-1).masked_fill(~counted, 0)
         rows = len(squares)
         means = squares.reshape(rows, -1).sum(1) / counted.reshape(rows, -1).sum(1)
         return means.sqrt().reshape(rows, *[1] * (squares.ndim - 1))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from silva_networks.jacobian import Jacobian, difference_step, typical_entry
+from silva_networks.precision import widened
 
 from ..report.record import FIRST, Evidence, Merge, Number
 from . import tolerances as tol
@@ -99,13 +100,13 @@ def _blame(probe: Probe, centre: Tensor, v: Tensor) -> str | None:
     def error(tensor: Tensor, up: Tensor, down: Tensor) -> float:
         """Return the relative error of a tensor's derivative along v."""
         slope = ((up - down) / 2).nan_to_num(0, 0, 0)
-        seen = slope.abs().double().square().sum().item()
+        seen = widened(slope.abs()).square().sum().item()
         if seen == 0:
             return 0.0
         if not tensor.requires_grad:
             return 1.0
         (row,) = torch.autograd.grad(tensor, leaf, slope, retain_graph=True, materialize_grads=True)
-        return abs((row.double() * v).nansum().item() / seen - 1)
+        return abs((widened(row) * v).nansum().item() / seen - 1)
 
     for key, call in recorded.items():
         if key not in ahead or key not in behind:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from silva_networks.packing import is_inexact
+from silva_networks.precision import widened
 from silva_networks.solvers.stopping import whole_norm
 
 from ..capture.observed import observing_replays
@@ -74,7 +75,7 @@ def relative_gap(a: Tensor, b: Tensor) -> float:
         return 0.0
     a, b = (torch.view_as_real(x) if x.is_complex() else x for x in (a, b))
     known = a.isfinite() & b.isfinite()
-    a, b = (torch.where(known, x, 0).double() for x in (a, b))
+    a, b = (widened(torch.where(known, x, 0)) for x in (a, b))
     gap = whole_norm(a - b)
     return gap / max(whole_norm(a), whole_norm(b)) if gap else 0.0
 

@@ -55,7 +55,7 @@ def measure_curves(probe: Probe, records: Records) -> Convergence:
     # The solver's own trace has the padding in it.
     replayed = probe.padding is not None or not probe.equilibrium.trace.covers(probe.layout)
     trace = _replay(probe, final) if replayed else probe.equilibrium.trace
-    norms, sizes = trace.norms(probe.layout).cpu().unbind(1)
+    norms, sizes = trace.norms(probe.layout).cpu().double().unbind(1)
     curves = ratio(norms, torch.where(probe.vanishing.cpu(), probe.scale.cpu(), sizes))
     rate, steps = _late_rate(norms, curves > tol.RATE_ABOVE_FLOOR * residuals.residual_floor)
     if not torch.allclose(curves[-1], final, rtol=tol.SAME_RESIDUAL, equal_nan=True):

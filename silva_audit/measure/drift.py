@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from silva_networks.precision import widened
+
 from ..answers import Answers
 from ..report.depth import Drift
 from .blame import relative_gap
@@ -56,5 +58,5 @@ def _unreached(answers: Answers, own: Tensor, final: Tensor) -> int:
     """
     if answers.are_classes:
         return 0
-    grows = final.double().norm(dim=-1) > ARRIVAL_GROWTH * own.double().norm(dim=-1)
+    grows = widened(final).norm(dim=-1) > ARRIVAL_GROWTH * widened(own).norm(dim=-1)
     return int((grows & (final.argmax(-1) != own.argmax(-1))).sum())

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from silva_networks.jacobian import Jacobian
 from silva_networks.krylov import resolvent
+from silva_networks.precision import widened
 from silva_networks.samples import Leading
 from silva_networks.solvers.backward import graph_nodes
 from silva_networks.solvers.stopping import whole_norm
@@ -136,7 +137,7 @@ def _flat_gradient(
     )
     dense = [gradient.to_dense() for gradient in gradients]
     real = [torch.view_as_real(part) if part.is_complex() else part for part in dense]
-    return torch.cat([part.double().flatten() for part in real])
+    return torch.cat([widened(part).flatten() for part in real])
 
 
 def _attached_state(

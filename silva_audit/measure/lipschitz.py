@@ -88,4 +88,4 @@ def _constant(part: Any) -> float:
 def _spectral_norm(matrix: Tensor) -> float:
     if min(matrix.shape) > tol.WIDEST_BOUNDED_MATRIX:
         return math.inf
-    return float(torch.linalg.matrix_norm(matrix.double(), 2))
+    return float(torch.linalg.matrix_norm(matrix.cpu().double(), 2))

@@ -11,6 +11,8 @@ from typing import Annotated, NamedTuple
 import torch
 from torch import Tensor
 
+from silva_networks.precision import widened
+
 from ..report.evidence import Laggard
 from ..report.record import Merge, Number
 from . import tolerances as tol
@@ -77,7 +79,7 @@ def _views(probe: Probe, gaps: Gaps) -> Iterator[_View]:
     for part, owners in enumerate(pieces.owners):
 
         def norms(values: Tensor, owners: Tensor = owners) -> Tensor:
-            return pieces.sums(values.double().square(), owners).sqrt()
+            return pieces.sums(widened(values).square(), owners).sqrt()
 
         def centred(values: Tensor, owners: Tensor = owners) -> Tensor:
             means = pieces.sums(values, owners) / pieces.sums(torch.ones_like(values), owners)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from silva_networks.field import Map
 from silva_networks.krylov import resolvent
+from silva_networks.precision import widened
 from silva_networks.samples import Samples
 
 from . import tolerances as tol
@@ -112,7 +113,7 @@ def _by_its_complement(probe: Probe, free: Tensor) -> Subspace | None:
     for k, weight in enumerate(weights.to(probe.z)):
         u = samples.join(weight.expand(samples.count, -1)) * free
         rows[:, k] = samples.split(u - jacobian.vjp(u)).nan_to_num(0, 0, 0)
-    _, values, vectors = torch.linalg.svd(rows.double(), full_matrices=False)
+    _, values, vectors = torch.linalg.svd(widened(rows), full_matrices=False)
     spans = values > tol.NEUTRAL_GAP_EPS * jacobian.precision
     rank = int(spans.sum(1).max()) if count else 0
     if count < samples.width and 2 * rank >= count:

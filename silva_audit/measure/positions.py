@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from silva_networks.field import Map
 from silva_networks.packing import Packing, as_real
+from silva_networks.precision import widened, widest_dtype
 
 from ..capture.layouts import Layout
 
@@ -38,7 +39,7 @@ class Positions:
     def norms(self, parts: Sequence[Tensor]) -> Tensor:
         """Return each position's 2-norm in float64, shaped as `owners`. See `Pieces.parts_of`."""
         norms: Tensor = torch.linalg.vector_norm(
-            parts[self.part], dim=self.feature_axis, dtype=torch.float64
+            parts[self.part], dim=self.feature_axis, dtype=widest_dtype(parts[self.part])
         )
         return norms
 
@@ -79,8 +80,8 @@ class Pieces:
 
     def sums(self, values: Tensor, owners: Tensor) -> Tensor:
         """Return each sample's sum of `values`, whose samples are `owners`, in float64."""
-        sums = values.new_zeros(self._layout.samples.count, dtype=torch.float64)
-        return sums.index_add_(0, owners.flatten(), values.flatten().double())
+        sums = values.new_zeros(self._layout.samples.count, dtype=widest_dtype(values))
+        return sums.index_add_(0, owners.flatten(), widened(values.flatten()))
 
     def maxima(self, values: Tensor, owners: Tensor) -> Tensor:
         """Return each sample's largest of `values`, which are not negative."""

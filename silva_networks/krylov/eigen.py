@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..precision import widest_dtype
 from . import tolerances
 from .arnoldi import Arnoldi, Operator
 from .gauge import Gauge
@@ -125,7 +126,7 @@ def outermost(
             if is_few and narrowed and (alone := narrowed(active)):
                 operator, taken = alone, len(active)
                 rows = torch.arange(taken, device=like.device)
-        arnoldi.compress(q.to(like.device))
+        arnoldi.compress(q.to(widest_dtype(like)).to(like.device))
 
 
 def eigenvalues_along(operator: Operator, directions: Tensor) -> tuple[Tensor, Tensor]:

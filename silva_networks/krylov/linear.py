@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..field import Map
+from ..precision import widened
 from ..samples import Leading, Samples, row_norms
 from . import tolerances
 from .arnoldi import Arnoldi, Operator
@@ -179,7 +180,7 @@ def _cycle(
         lengths.append(torch.linalg.vector_norm(null, dim=2, keepdim=True))
         if not (lengths[-1] < enough).any():
             break
-    return torch.stack(lengths).flatten(1).reciprocal().nan_to_num(0).double()
+    return widened(torch.stack(lengths).flatten(1).reciprocal().nan_to_num(0))
 
 
 def _least_squares(arnoldi: Arnoldi, shifted: bool) -> Tensor:

@@ -10,6 +10,7 @@ from ..context import GraphBranch
 from ..field import Map
 from ..independence import keeps_rows_apart
 from ..migration import Versioned
+from ..precision import widened, widest_dtype
 from .scalar_attention import scalar_attention
 
 
@@ -134,7 +135,7 @@ class DynamicChannelLocal(GraphBranch, Versioned):
             messages = self.proj(y)
             ranked = messages.gather(-1, order)
             # A difference of running sums cancels, so they are kept in float64.
-            sums = nn.functional.pad(ranked, (1, 0)).cumsum(-1, dtype=torch.float64)
+            sums = nn.functional.pad(ranked, (1, 0)).cumsum(-1, dtype=widest_dtype(ranked))
             means = (sums.gather(-1, stop) - sums.gather(-1, first) - ranked) / degrees
             return torch.zeros_like(messages).scatter(-1, order, means.to(messages.dtype))
 
@@ -152,9 +153,9 @@ def _adjacent_ranks(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     ranks = torch.arange(width, device=values.device)
     # The window slides right once for each value below that is farther than the one it admits.
     padded = nn.functional.pad(values, (k, 0), value=-torch.inf)
-    padded = nn.functional.pad(padded, (0, k), value=torch.inf).double()
+    padded = widened(nn.functional.pad(padded, (0, k), value=torch.inf))
     start = ranks - k
-    doubled = 2 * values.double()
+    doubled = 2 * widened(values)
     for shift in range(k):
         leaving = padded[..., shift : shift + width]
         entering = padded[..., shift + k + 1 : shift + k + 1 + width]

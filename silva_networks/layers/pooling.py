@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..arguments import check_at_least
 from ..context import GraphBranch
 from ..field import Map
+from ..precision import widened
 from ..topology import Graphs, count_rows
 from .tolerances import RANKING_BLOCK_SCORES
 
@@ -97,7 +98,7 @@ class TopKLocal(_WithinGraphs):
         if rows.shape[1] == 1:
             return rows
         # The nearest row has the largest <a, b> - |b|^2 / 2; float64 survives the cancellation.
-        points = rows.detach().double()
+        points = widened(rows.detach())
         queries = nn.functional.pad(points, (0, 1), value=-0.5)
         keys = torch.cat([points, points.square().sum(-1, keepdim=True)], dim=-1)
         chosen = _top_keys(queries, keys, min(self.k, rows.shape[1] - 1), skip_self=True)

@@ -6,16 +6,17 @@ import torch
 from torch import Tensor
 
 from silva_networks.packing import as_real
+from silva_networks.precision import widened, widest_dtype
 
 from . import tolerances as tol
 
 
 def size(state: Tensor) -> float:
     """Return the 2-norm of a state's finite entries, which does not overflow."""
-    plain = torch.linalg.vector_norm(as_real(state), dtype=torch.float64).item()
+    plain = torch.linalg.vector_norm(as_real(state), dtype=widest_dtype(state)).item()
     if tol.SMALLEST_PLAIN_NORM < plain < math.inf:
         return float(plain)
-    finite = as_real(state).double().nan_to_num(0, 0, 0)
+    finite = widened(as_real(state)).nan_to_num(0, 0, 0)
     largest = finite.abs().max().item() if finite.numel() else 0.0
     return largest * float((finite / largest).norm()) if largest else 0.0
 
@@ -25,4 +26,4 @@ def repeats(result: Tensor, recorded: Tensor) -> bool:
     if result.shape != recorded.shape or not torch.equal(result.isfinite(), recorded.isfinite()):
         return False
     share = max(tol.REPEAT_GAP, tol.REPEAT_EPS * torch.finfo(recorded.dtype).eps)
-    return size(result.double() - recorded.double()) <= share * size(recorded)
+    return size(widened(result) - widened(recorded)) <= share * size(recorded)

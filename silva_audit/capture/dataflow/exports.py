@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from silva_networks.packing import as_real
+from silva_networks.precision import widened
 
 from ...runtime.call import tensors_in
 from ..recorder import Recorder
@@ -200,4 +201,4 @@ def _given(event: Event, form: Form) -> object:
 
 def _outputs(done: Pass) -> list[Tensor]:
     """Return dense copies of a pass's outputs."""
-    return [as_real(each.detach().to_dense()).double().clone() for each in tensors_in(done.output)]
+    return [widened(as_real(each.detach().to_dense())).clone() for each in tensors_in(done.output)]

@@ -25,7 +25,7 @@ class Formulas:
         """Take a tensor that leaves torch."""
         if tensor.is_complex() or not tensor.numel():
             return
-        array = tensor.double().numpy(force=True)
+        array = tensor.cpu().double().numpy(force=True)
         is_short = array.size == 1 or (array.ndim == 1 and array.size <= tol.LONGEST_LIST)
         plain = array.flatten() if is_short else np.empty(0)
         with np.errstate(all="ignore"):

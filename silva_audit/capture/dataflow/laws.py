@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from silva_networks.precision import widened
+
 from ..tolerances import LARGEST_ALPHA
 from . import tolerances as tol
 from .compare import size
@@ -19,7 +21,7 @@ def fitted_alpha(z: Tensor, fz: Tensor, following: Tensor) -> float | None:
     """Return the damping for which following = z + alpha (f(z) - z), if there is one."""
     if torch.equal(following, fz):
         return 1.0
-    direction, step = (fz.double() - z.double()), (following.double() - z.double())
+    direction, step = (widened(fz) - widened(z)), (widened(following) - widened(z))
     length = size(direction)
     if length == 0:
         return None
@@ -39,10 +41,10 @@ def is_damped(
     """Return whether following = z + alpha (f(z) - z), to rounding and this `share` of the step."""
     if alpha == 1 and torch.equal(following, fz):
         return True
-    step = following.double() - z.double()
-    gap = size(step - alpha * (fz.double() - z.double()))
+    step = widened(following) - widened(z)
+    gap = size(step - alpha * (widened(fz) - widened(z)))
     # The law must explain both how far the iterate went, and how far it stayed from f(z).
-    explained = min(size(step), size(following.double() - fz.double()))
+    explained = min(size(step), size(widened(following) - widened(fz)))
     return gap <= share * explained + rounding(z, fz)
 
 
@@ -51,8 +53,8 @@ def is_in_span(step: Tensor, residuals: Sequence[Tensor]) -> bool:
 
     Each sample may have its own combination, along either of the first two axes.
     """
-    target = torch.atleast_1d(step.double().nan_to_num(0, 0, 0))
-    basis = torch.stack([torch.atleast_1d(r.double().nan_to_num(0, 0, 0)) for r in residuals], -1)
+    target = torch.atleast_1d(widened(step).nan_to_num(0, 0, 0))
+    basis = torch.stack([torch.atleast_1d(widened(r).nan_to_num(0, 0, 0)) for r in residuals], -1)
     too_narrow = target.numel() <= len(residuals)
     for axis in (None, *range(min(target.ndim, 2))):
         rows = target[None] if axis is None else target.movedim(axis, 0)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from silva_networks.field import Map
+from silva_networks.precision import widened
 
 from ...capture.own_solver.base import Change, OwnSolver, Remembered
 from ...measure.probe import Probe
@@ -174,7 +175,7 @@ def _is_hopeless(runs: list[_Run], goal: float) -> bool:
     earlier = [run for run in runs if 2 * run.budget <= last.budget]
     if last.budget < tol.PATIENT_STEPS or not earlier:
         return False
-    now, then = last.residuals[behind].double(), earlier[-1].residuals[behind].double()
+    now, then = widened(last.residuals[behind]), widened(earlier[-1].residuals[behind])
     pace = (then / now).log().nan_to_num(0) / (last.budget - earlier[-1].budget)
     needed = torch.where(pace > 0, (now / goal).log() / pace, math.inf)
     return last.budget + needed.median().item() > tol.BUDGETS[-1]

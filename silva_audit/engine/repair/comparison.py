@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from silva_networks.packing import as_real
+from silva_networks.precision import widened
 
 from ...answers import Answers
 from ...answers.readout import Readout
@@ -92,7 +93,7 @@ def relative_change(earlier: Tensor, later: Tensor) -> Tensor:
     """
     earlier, later = as_real(earlier), as_real(later)
     counted = earlier.isfinite()
-    earlier, later = earlier[counted].double(), later[counted].double()
+    earlier, later = widened(earlier[counted]), widened(later[counted])
     return ((later - earlier).square().mean() / _spread(earlier)).float()
 
 
@@ -108,7 +109,7 @@ def _loss_of_metric(before: Score, after: Score, answers: Sequence[Answers]) -> 
         return loss, name
     if name == "mse":
         values = torch.cat([each.own[each.real].flatten() for each in answers])
-        return loss / _spread(values.double()), "explained variance"
+        return loss / _spread(widened(values)), "explained variance"
     return loss / abs(before.value or 1.0), f"{name}, relative to its value"
 
 
@@ -122,12 +123,12 @@ def _loss_without_labels(readout: Readout, own: Tensor, new: Tensor) -> tuple[fl
     if readout.kind == "values":
         return relative_change(own, new).item(), "the earlier answers' variance"
     if readout.kind == "classes":
-        return (own != new).double().mean().item(), "agreement"
+        return widened(own != new).mean().item(), "agreement"
     had_answer = ~own.isnan().any(-1)
     earlier = readout.log_probabilities(own[had_answer]).exp()
     later = readout.log_probabilities(new[had_answer])
     kept = earlier.gather(-1, later.argmax(-1, keepdim=True)).squeeze(-1)
     kept = kept.masked_fill(later.isnan().any(-1), 0)
     gaps = earlier.amax(-1) - kept
-    least = tol.LEAST_COST_OF_A_CHANGE * (gaps > 0).double().mean().item()
+    least = tol.LEAST_COST_OF_A_CHANGE * widened(gaps > 0).mean().item()
     return max(gaps.mean().item(), least), "expected accuracy"

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from silva_networks.precision import widened
 from silva_networks.samples import Leading
 from silva_networks.solvers.stopping import rounding_floor
 
@@ -93,7 +94,7 @@ def _spread(probe: Probe, z: Tensor) -> float | None:
     if not isinstance(probe.samples, Leading) or probe.samples.count < 2:
         return None
     rows = probe.samples.split(z)
-    return float((rows - rows[0]).double().norm(dim=1).max())
+    return float(widened(rows - rows[0]).norm(dim=1).max())
 
 
 def _differ_by_rounding(probe: Probe, z: Tensor) -> bool:

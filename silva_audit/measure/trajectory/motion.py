@@ -105,7 +105,7 @@ class Motion:
     @cached_property
     def _log_steps(self) -> Tensor:
         """The mean logarithm of the steps' lengths in each quarter, (4, samples)."""
-        lengths = self.stretch.residuals.clamp(min=torch.finfo(torch.float64).tiny)
+        lengths = self.stretch.residuals.clamp(min=torch.finfo(self.stretch.residuals.dtype).tiny)
         return torch.stack([_smooth_mean(quarter) for quarter in lengths.log().chunk(4)])
 
     @cached_property

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from silva_networks.precision import widest_dtype
+
 from ..probe import Probe
 from . import tolerances as tol
 
@@ -50,7 +52,7 @@ class Orbit:
         samples, start = self._samples, self._z
         self._stretch_start = start
         wanted = moving = wanted.to(start.device)
-        table = start.new_empty(4, steps, samples.count, dtype=torch.float64)
+        table = start.new_empty(4, steps, samples.count, dtype=widest_dtype(start))
         for k in range(steps):
             z = self._z
             fz = self._probe.f(z)

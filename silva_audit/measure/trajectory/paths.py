@@ -25,7 +25,7 @@ def measure_paths(probe: Probe, records: Records) -> Paths:
         iterates.append(probe.samples.split(z)[chosen][:, entries].cpu())
 
     replay(probe, min(steps_to_replay(probe, residuals), tol.PATH_STEPS), keep)
-    by_sample = torch.stack(iterates, 1).double()
+    by_sample = torch.stack(iterates, 1).cpu().double()
     paths = [
         _projected(probe.indices[position], states, own_depth(probe))
         for position, states in zip(chosen, by_sample, strict=True)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool2d
 
+from silva_networks.precision import widened
+
 from ...report.trajectory import ResidualMap, Settling
 from ..measurement import Measurement, Records
 from ..positions import Positions
@@ -105,7 +107,7 @@ def _map_of(history: _History, sample: int, residual: float, depth: int) -> Resi
         kept = torch.cat((real[_evenly(len(real), tol.MAP_POSITIONS)], furthest)).unique()
         table, needed = table[steps][:, kept], needed[kept]
         shape, numbers = [len(kept)], kept.tolist()
-    logarithms = table.double().clamp(min=torch.finfo(torch.float32).eps).log10()
+    logarithms = widened(table).clamp(min=torch.finfo(torch.float32).eps).log10()
     return ResidualMap(
         sample=sample,
         residual=residual,

@@ -85,4 +85,4 @@ def algebra_dtype(residual_rows: Tensor) -> torch.dtype:
     norms = row_norms(residual_rows)
     huge = norms > tolerances.LARGEST_FLOAT32_RESIDUAL
     tiny = (norms < tolerances.SMALLEST_FLOAT32_RESIDUAL) & (norms > 0)
-    return torch.float64 if (huge | tiny).any() else residual_rows.dtype
+    return norms.dtype if (huge | tiny).any() else residual_rows.dtype
