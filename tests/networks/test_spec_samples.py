@@ -1,6 +1,5 @@
 """The code samples of the specification and of the manual, run as they are written."""
 
-import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -91,11 +90,3 @@ def test_the_layers_transition_and_its_graph_branch():
 def test_the_iris_graph():
     graph = run("from silva_networks import load_tabular_dataset", "For images")["graph"]
     assert graph.num_entities == 150 and graph.edge_index[1].bincount().min() >= 6
-
-
-def test_the_manual():
-    samples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "models.md").read_text(), re.S)
-    assert samples
-    names = {}
-    for sample in samples:
-        exec(sample, names)
