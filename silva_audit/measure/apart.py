@@ -5,7 +5,7 @@ A product with the whole batch's Jacobian costs the same however few samples sti
 
 from __future__ import annotations
 
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,7 +16,6 @@ from silva_networks.krylov.extents import by_rows
 from silva_networks.samples import row_norms
 
 from . import tolerances as tol
-from .blame import relative_gap
 
 if TYPE_CHECKING:
     from .probe import Probe
@@ -31,17 +30,23 @@ def operator_alone(probe: Probe, rows: Tensor) -> Operator | None:
     if probe.reruns is None or probe.reruns.rows is None or probe.z.numel() < tol.LEAST_TAKEN_APART:
         return None
     together = [each[rows.to(each.device)] for each in _results(probe)]
-    try:
-        twin = _twin_of(probe, rows)
-        if twin is None or not all(map(_are_alike, _results(twin), together)):
-            return None
-        return by_rows(twin.unchecked_jacobian.vjp, twin.samples, twin.z.dtype)
-    finally:
-        _return_to_the_batch(probe)
+    # The model may refuse fewer rows in any way. The search then stays with the whole batch.
+    twin = None
+    with probe.reruns.returning_to(probe.equilibrium), suppress(Exception):
+        twin = _linearised_twin(probe, rows)
+    # Only now is the product what the search will get: the twin's graph may read a buffer or an
+    # attribute of the model, which has just been given the batch's values again.
+    with suppress(Exception):
+        if twin is not None and all(map(_are_alike, _results(twin), together)):
+            return by_rows(twin.unchecked_jacobian.vjp, twin.samples, twin.z.dtype)
+    return None
 
 
-def _twin_of(probe: Probe, rows: Tensor) -> Probe | None:
-    """Return a probe of the same solve on these rows, at the states that they have in the batch."""
+def _linearised_twin(probe: Probe, rows: Tensor) -> Probe | None:
+    """Return a probe of the same solve on these rows, at the states that they have in the batch.
+
+    It already holds f and J there, as its f cannot be called once the model is back at the batch.
+    """
     reruns, own = probe.require_reruns(), probe.samples
     forward_pass = reruns.runner.capture(reruns.original.call.take(rows))
     twin = forward_pass.counterpart(probe.equilibrium, reruns.original)
@@ -51,7 +56,9 @@ def _twin_of(probe: Probe, rows: Tensor) -> Probe | None:
         samples = layout.samples
         if (samples.count, samples.width) == (len(rows), own.width):
             twin.bindings.restore()
-            return probe.on_rows(twin, layout, rows)
+            apart = probe.on_rows(twin, layout, rows)
+            _ = apart.fz, apart.unchecked_jacobian
+            return apart
     return None
 
 
@@ -67,17 +74,3 @@ def _results(probe: Probe) -> tuple[Tensor, Tensor]:
 def _are_alike(a: Tensor, b: Tensor) -> bool:
     allowed = tol.APART_GAP_EPS * torch.finfo(a.dtype).eps
     return bool((row_norms(a - b) <= allowed * row_norms(a)).all())
-
-
-def _return_to_the_batch(probe: Probe) -> None:
-    """Make f that of the whole batch again.
-
-    If the model keeps its inputs where no binding reaches, that takes the batch's pass once more.
-    """
-    reruns, bindings = probe.require_reruns(), probe.equilibrium.bindings
-    bindings.restore()
-    with suppress(RuntimeError):  # The shapes do not fit.
-        if relative_gap(probe.f(probe.z), probe.fz) <= tol.REPEAT_NOISE:
-            return
-    reruns.runner.run_plainly(reruns.original.call, nullcontext())
-    bindings.restore()

@@ -1,14 +1,18 @@
 """Further forward passes on one batch, each made once and shared by its points."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from ..capture.equilibrium import Equilibrium
 from ..capture.runner import ForwardPass, Runner
 from ..runtime.autocast import with_inner_autocast
 from . import tolerances as tol
+from .blame import relative_gap
 from .measurement import Unmeasurable
 from .other_mates import calls_with_other_mates
 from .tape import Tape
@@ -44,6 +48,24 @@ class Reruns:
         """Return whether a pass ran to its end, and has every solve of the original."""
         twins = (other.counterpart(each, self.original) for each in self.original.equilibria)
         return other.error is None and all(twins)
+
+    @contextmanager
+    def returning_to(self, equilibrium: Equilibrium) -> Iterator[None]:
+        """Let the block run the model on other inputs, and then go on at one of this pass's solves.
+
+        If the model keeps some point's inputs where no binding reaches, this pass is made again.
+        """
+        before = self._original_images
+        try:
+            yield
+        finally:
+            if not all(map(_is_unchanged, before, map(_image, self.original.equilibria))):
+                self.runner.run_plainly(self.original.call, nullcontext())
+            equilibrium.bindings.restore()
+
+    @cached_property
+    def _original_images(self) -> list[Tensor | None]:
+        return [_image(each) for each in self.original.equilibria]
 
     @cached_property
     def with_another_seed(self) -> ForwardPass:
@@ -94,3 +116,18 @@ class Reruns:
         needed_mib = needed / 2**20
         if needed_mib > tol.UNROLLED_MEMORY_FACTOR * self.memory_mib:
             raise Unmeasurable(f"unrolling needs about {needed_mib:.0f} MiB; raise memory-mib")
+
+
+def _image(equilibrium: Equilibrium) -> Tensor | None:
+    """Return f at the state that a solve ended on, or `None` if f raises."""
+    equilibrium.bindings.restore()
+    try:
+        return equilibrium.f(equilibrium.z)
+    except Exception:  # It is the user's code, whose inputs may no longer fit the state.
+        return None
+
+
+def _is_unchanged(before: Tensor | None, after: Tensor | None) -> bool:
+    if before is None or after is None:
+        return False
+    return relative_gap(before, after) <= tol.REPEAT_NOISE

@@ -1,8 +1,11 @@
 """What an audit spares itself on a large state, and the faults that must not slip through that."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from silva_audit import Settings, audit, audit_fixed_point
 from silva_audit.engine.plan import make_plan
@@ -75,6 +78,33 @@ def test_a_sample_that_is_unstable_only_in_its_batch_still_fails():
     assert (report.verdict, finding(report, "unstable").samples) == ("fail", [5])
 
 
+class WithCache(nn.Module):
+    """Keeps its inputs in a buffer of a fixed size, which autograd saves and each pass refills."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cache", torch.zeros(ROWS, WIDTH))
+
+    def step(self, z):
+        rates = self.cache[: len(z)]
+        return rates * z + (rates.abs() < 0.6)
+
+    def forward(self, x):
+        self.cache[: len(x)] = x
+        return fixed_point(self.step, torch.zeros_like(x), CONFIG, batch_dims=1).z
+
+
+class Checkpointed(nn.Module):
+    """Its backward pass calls the step again, which then reads the inputs of the latest pass."""
+
+    def step(self, z):
+        return self.rates * z + (self.rates.abs() < 0.6)
+
+    def forward(self, x):
+        self.rates, step = x, partial(checkpoint, self.step, use_reentrant=False)
+        return fixed_point(step, torch.zeros_like(x), CONFIG, batch_dims=1).z
+
+
 class Context:
     """Holds a model's inputs where no snapshot of its modules sees them."""
 
@@ -92,11 +122,38 @@ class WithContext(nn.Module):
         return fixed_point(self.step, torch.zeros_like(x), CONFIG, batch_dims=1).z
 
 
-def test_a_pass_on_one_row_does_not_change_what_is_measured_next():
-    x = rates(5, edge=0.9, top=0.9)
-    (point,) = audit(WithContext(), x, effort="quick").points
-    assert not point.unmeasured
-    assert max(point.local_distance) < 1e-3
+class WithCheckedContext(WithContext):
+    def step(self, z):
+        if z.shape != self.context.rates.shape:
+            raise ValueError("the state does not fit the inputs")
+        return super().step(z)
+
+
+class ContextInSecondPoint(WithContext):
+    """The passes on one row are made for the first point. The second is too small to need any."""
+
+    def forward(self, x):
+        return Diagonal().forward(x)[:, :64] + super().forward(x[:, 1:65])
+
+
+@pytest.mark.parametrize("kind", [WithCache, Checkpointed, WithCheckedContext])
+def test_a_row_is_not_measured_by_what_the_batch_left_in_the_model(kind):
+    # With so little memory, each row is searched by itself from the start.
+    report = audit(kind(), rates(5, edge=0.5, top=1.002), memory_mib=4, **STABILITY)
+    assert (report.verdict, finding(report, "unstable").samples) == ("fail", [5])
+    assert report.points[0].damped_radius[5] == pytest.approx(1.002, abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", [WithContext, ContextInSecondPoint])
+def test_a_pass_on_one_row_does_not_change_what_is_measured_next(kind):
+    model = kind()
+    passes = rows_of_each_pass(model)
+    report = audit(model, rates(5, edge=0.5, top=0.9), effort="quick", memory_mib=4)
+    assert 1 in passes
+    assert report.verdict == "pass"
+    for point in report.points:
+        assert not point.unmeasured
+        assert max(point.local_distance) < 1e-3
 
 
 @pytest.mark.parametrize(
