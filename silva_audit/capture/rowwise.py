@@ -6,6 +6,7 @@ from torch import Tensor
 from silva_networks.field import Map
 from silva_networks.rowwise import Rowwise
 
+from .observed import unobserved
 from .trace import Trace
 
 
@@ -31,9 +32,11 @@ class _TracedRows(Rowwise):
             # A call that autograd records is no step: it attaches the gradient to these rows.
             is_step = not torch.is_grad_enabled() and isinstance(fz, Tensor) and fz.shape == z.shape
             if is_step and last:
-                self._trace.add(
-                    last[0].index_copy(0, rows, before), last[1].index_copy(0, rows, fz)
-                )
+                # The search for loops did not see `last` made, and would suspect a hidden solve.
+                with unobserved():
+                    self._trace.add(
+                        last[0].index_copy(0, rows, before), last[1].index_copy(0, rows, fz)
+                    )
             return fz
 
         return recorded

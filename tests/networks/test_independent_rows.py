@@ -180,3 +180,16 @@ def test_an_audit_judges_the_state_that_the_layer_returns(max_iter):
     report = audit(layer, x, select=["not-converged", "unstable"])
     assert report.points[0].residual == pytest.approx(result.relative_residuals.tolist(), rel=1e-4)
     assert report.verdict == ("pass" if result.converged else "fail")
+
+
+def test_a_layer_that_leaves_rows_out_passes_inside_a_model_with_code_of_its_own():
+    class Classifier(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = point(slow_linear())
+
+        def forward(self, x):
+            return self.layer(x).softmax(1)
+
+    report = audit(Classifier(), uneven_rows(), effort="quick")
+    assert (report.verdict, report.loops) == ("pass", [])
