@@ -39,4 +39,15 @@ class WithArguments(Rowwise):
 
     def on_rows(self, rows: Tensor) -> Callable[[Tensor], Tensor]:
         args = [argument.index_select(0, rows.to(argument.device)) for argument in self.args]
-        return lambda z: self.f(z, *args)
+
+        def on_these_rows(z: Tensor) -> Tensor:
+            try:
+                return self.f(z, *args)
+            except Exception as error:
+                error.add_note(
+                    f"f was called on {len(rows)} of the rows, as `args` allows. Pass every tensor "
+                    "that has a row for each sample in `args`, or set retire_settled=False."
+                )
+                raise
+
+        return on_these_rows

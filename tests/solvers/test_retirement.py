@@ -210,3 +210,10 @@ def test_settings_that_need_every_row_keep_it(changes):
 def test_bad_arguments_are_named(keywords, error, message):
     with pytest.raises(error, match=message):
         fixed_point(lambda z, *_: z, torch.zeros(4, 2), **keywords)
+
+
+@torch.no_grad()
+def test_an_f_that_holds_something_for_each_row_is_told_why_it_got_fewer():
+    f = Linear()
+    with pytest.raises(RuntimeError, match="Pass every tensor that has a row for each sample"):
+        fixed_point(lambda z, x: f(z, x, f.rate), torch.zeros_like(f.x), CONFIG, args=(f.x,))
