@@ -95,6 +95,11 @@ class TrainerWatch:
         self._reported[training] = len(solves)
         return worst_figures(new, prefix, (*WORST, "converged"))
 
+    def _last_measured_step(self, training: bool) -> int:
+        """Return the step of the latest row in one mode, which may lie some way back."""
+        solves = self._running.solves if self._running else []
+        return next(solve.step for solve in reversed(solves) if solve.training == training)
+
     @contextmanager
     def _harmless(self) -> Iterator[None]:
         """Turn a failure in the block into one warning for the run."""

@@ -93,7 +93,7 @@ class LightningWatch(TrainerWatch):
         with self._harmless():
             if figures := self._new_figures(training, _TRAINING if training else _VALIDATION):
                 for logger in trainer.loggers:
-                    logger.log_metrics(figures, step=self._step)
+                    logger.log_metrics(figures, step=self._last_measured_step(training))
 
 
 def _step_of(trainer: Any) -> int:

@@ -57,6 +57,7 @@ class WatchCallback(TrainerWatch, TrainerCallback):  # type: ignore[misc]
             self._note({"loss": logs.get("loss")} if is_training else metrics, is_training)
             prefix = "silva/" if is_training else f"{_EVALUATION}silva/"
             if figures := self._new_figures(is_training, prefix):
+                figures[f"{prefix}measured_at_step"] = self._last_measured_step(is_training)
                 logs.update(figures)
                 state.log_history[-1].update(figures)
 

@@ -93,6 +93,18 @@ def test_lightning(tmp_path, kind, precision):
     assert "Training of Lit" in (tmp_path / "page.html").read_text()
 
 
+def test_a_sampled_residual_is_logged_with_the_step_that_it_was_measured_at(tmp_path):
+    """It is due at every third step, and Lightning logs at the odd ones."""
+    fit(tmp_path, "marked", [for_lightning.WatchCallback(every=120)], epochs=4)
+    logs = pd.read_csv(tmp_path / "lightning_logs" / "version_0" / "metrics.csv").set_index("step")
+    assert list(logs["silva/point/residual"].dropna().index) == [0, 3, 6]
+
+    reporter, callback = Reporter(), for_transformers.WatchCallback(every=120)
+    run_trainer(tmp_path / "trainer", "marked", [reporter, callback], logging_steps=4)
+    logged = next(log for log in reporter.logs if "silva/point/residual" in log)
+    assert (logged["step"], logged["silva/measured_at_step"]) == (4, 3)
+
+
 def test_lightning_resumes_copies_and_survives_a_page_that_cannot_be_written(tmp_path):
     class Copying(lightning.Callback):
         def on_train_epoch_end(self, trainer, pl_module):
@@ -168,7 +180,7 @@ class Reporter(transformers.TrainerCallback):
         self.logs.append({**logs, "step": state.global_step})
 
 
-def run_trainer(folder, kind, callbacks, steps=4, resume=None, **options):
+def run_trainer(folder, kind, callbacks, steps=4, resume=None, logging_steps=1, **options):
     seed()
     model, data = Regressor(kind, scaled(0.5), steps=12), [{"x": x, "labels": x[0]} for x in ROWS]
     arguments = transformers.TrainingArguments(
@@ -177,7 +189,7 @@ def run_trainer(folder, kind, callbacks, steps=4, resume=None, **options):
         max_steps=steps,
         per_device_train_batch_size=4,
         gradient_accumulation_steps=2,
-        logging_steps=1,
+        logging_steps=logging_steps,
         eval_strategy="steps",
         eval_steps=2,
         save_steps=2,

@@ -115,9 +115,9 @@ class Monitor:
         """Return the figures that were measured at this step, as a flat dict for any logger.
 
         They are each point's worst sample's, in the mode in which the model last ran. After an
-        optimiser's step they cover all the batches that went into it. A step at which nothing was
-        measured gives an empty dict, so call this at every step. `distribution` adds the share that
-        converged, and the medians and 95th percentiles.
+        optimiser's step they cover all the measured batches that went into it. A step at which
+        nothing was measured gives an empty dict, so call this at every step. `distribution` adds
+        the share that converged, and the medians and 95th percentiles.
         """
         count = len(self._rounds) - bisect_left(self._rounds, self._clock.first_current_round)
         current = self.solves[-count:] if count else []
@@ -139,7 +139,10 @@ class Monitor:
 
     def save(self, path: str | Path) -> None:
         """Write the timeline as one HTML page."""
-        note = "This is not an audit: only these figures are judged, by each solve's worst sample."
+        note = (
+            "This is not an audit: only these figures are judged, by each solve's worst sample, "
+            "and only at the steps where they were measured."
+        )
         if self.failure:
             note += f" Some solves may be missing, as {self.failure}."
         rows = [row._asdict() for rows in (self.solves, self.logged) for row in rows]
