@@ -19,6 +19,9 @@ from .worker import Outcome, Task
 
 Outcomes = Generator[tuple[int, Outcome], None, None]
 
+# Ctrl-C does not end a wait that was just beginning, nor any wait on Windows. So waits are short.
+_WAKE_SECONDS = 0.5
+
 
 class Executor(Protocol):
     """Something that runs jobs in other processes."""
@@ -54,7 +57,7 @@ class Processes:
             while running:
                 finished = []
                 # Every idle worker gets its next job before the caller spends time on a report.
-                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                for future in wait(running, _WAKE_SECONDS, FIRST_COMPLETED).done:
                     index, worker = running.pop(future)
                     finished.append((index, _outcome(future, worker, tasks[index])))
                     start_next(worker)
