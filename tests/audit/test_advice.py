@@ -238,3 +238,15 @@ def test_an_inline_accelerated_solver_gets_more_steps_before_it_is_replaced():
     assert advice.change.keys() == {"steps"}
     apply_advice(model, advice)
     assert advised(model, x).verdict == "pass"
+
+
+def test_a_long_loop_that_ends_unstable_is_refused_before_the_whole_model_runs_it():
+    """The second mode is unstable, but no input excites it. The first needs hundreds of steps."""
+    model = Inline(None, 0.9, n_loops=5)
+    model.W, x = matrix(torch.tensor([0.995, 1.01]).diag()), torch.tensor([[1.0, 0]] * 4)
+    depths = []
+    model.register_forward_pre_hook(lambda module, _: depths.append(module.n_loops))
+    point = advised(model, x).points[0]
+    assert point.advice is None and "real part 1.01" in point.no_advice
+    assert any(trial.solver == "picard" and (trial.iterations or 0) > 100 for trial in point.trials)
+    assert max(depths) < 100

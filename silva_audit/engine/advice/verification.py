@@ -1,6 +1,6 @@
 """Trying a change on every sample, with the model's own solver."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
@@ -15,6 +15,7 @@ from ...capture.runner import ForwardPass, Runner
 from ...capture.silva import solver_record
 from ...capture.trace import Trace
 from ...measure.depth.scores import Outcome, outcome_of
+from ...measure.depth.solvers import StandIn
 from ...measure.probe import Probe
 from ...report.depth import Idleness
 from ...report.document import FIXED_POINT_RULES, Finding
@@ -107,6 +108,10 @@ class Verifier:
         """
         change, solver, runner = candidate.change, candidate.method.solver, self.runner
         held = {path: change[name] for name, path in solver.attributes.items() if name in change}
+        if held and _is_costly_to_record(candidate, equilibrium):
+            alone = self._on([self.worst.call], Verification(runner), candidate, {}, most)
+            if alone.missed > most:
+                return alone
         if len(held) == len(change):
             runner = runner.with_attributes(held)
         elif equilibrium.own_solver is not None:
@@ -114,10 +119,22 @@ class Verifier:
         has_no_loop = all(each.own_solver and not each.nested for each in self.worst.equilibria)
         if has_no_loop and runner is not self.runner:
             runner = replace(runner, finds_loops=False)
-        verification, is_apart = Verification(runner), runner is self.runner
+        return self._on(self.batches, Verification(runner), candidate, held, most)
+
+    def _on(
+        self,
+        calls: Iterable[Call],
+        verification: Verification,
+        candidate: Candidate,
+        held: Change,
+        most: int,
+    ) -> Verification:
+        """Fill a verification from some batches. `held` has the settings that the model holds."""
+        change, runner = candidate.change, verification.runner
+        is_apart = runner is self.runner
         if is_apart and held:
             runner = runner.with_attributes(held)
-        for call in self.batches:
+        for call in calls:
             if call.rows == 0:
                 continue
             own = self._original_pass(call)
@@ -128,7 +145,7 @@ class Verifier:
             twin = changed.counterpart(solve, own)
             if changed.error or twin is None:  # The model cannot run on with these settings.
                 return verification
-            if is_apart and _ignores_its_budget(twin, solve, candidate):
+            if is_apart and held and _ignores_its_budget(twin, solve, candidate):
                 return verification
             point = opened(changed, twin, runner, self.plan)
             own_calls = _calls(solve)
@@ -203,6 +220,15 @@ class Verifier:
             outcomes = outcome_of(answers, own.output), outcome_of(answers, changed.output)
             verification.outcomes.append(outcomes)
             verification.are_classes = answers.are_classes
+
+
+def _is_costly_to_record(candidate: Candidate, equilibrium: Equilibrium) -> bool:
+    """Return whether a hand-written loop would run so long that it is first tried by itself.
+
+    A pass of the model records every operation of such a loop, at many times the loop's own cost.
+    """
+    can_run_alone = not isinstance(candidate.method.solver, StandIn)
+    return equilibrium.own_solver is None and can_run_alone and candidate.calls > tol.SLOW_STEPS
 
 
 def _ignores_its_budget(changed: Equilibrium, own: Equilibrium, candidate: Candidate) -> bool:
