@@ -54,6 +54,17 @@ def test_a_whole_model_keeps_its_new_settings_and_a_file_of_weights_says_that_it
     assert code == 0 and "max_iter" in out and "make that edit yourself" in out
 
 
+def test_what_was_assumed_of_the_data_gets_a_line_of_its_own():
+    model = slow.Silva(steps=60)
+    torch.save(model.state_dict(), "m.pt")
+    torch.save((slow.rows(), model(slow.rows()).argmax(1)), "xy.pt")
+    out = run("repair", "m.pt", "--model", FACTORY, "--data", "xy.pt", "--rounds", 0, *FLAGS).out
+    assert out.splitlines()[1:3] == [
+        "Judged on 20 held-out samples.",
+        "The last item of each batch was taken as the label and not fed in.",
+    ]
+
+
 def test_a_whole_model_is_repaired_under_a_factory_only_if_that_builds_the_same():
     flags = ("--model", FACTORY, "--data", "x.pt", *FLAGS)
     torch.save(slow.Silva(steps=5), "other.pt")

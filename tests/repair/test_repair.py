@@ -111,6 +111,18 @@ def test_enough_is_held_out_for_one_sample_to_be_a_point_where_it_can_be_spared(
     assert len(repair(slow.Silva(steps=60), rows(count), **RULES).after.samples) == judged
 
 
+def test_the_summary_gives_shares_as_percentages_and_calls_only_a_budget_allowed():
+    model, x = slow.Net(), rows()
+    result = repair(model, x, labels=model(x).argmax(1), rounds=0, **RULES)
+    text = " ".join(str(result).split())
+    assert "Judged on 20 held-out samples. Before" in text
+    assert "Metric: accuracy 100% 100%" in text and "100% of the predictions stayed" in text
+    assert "Steps run 8 8" in text and "Steps allowed" not in text
+    assert "steps, and max-steps is 8." in text
+    text = " ".join(str(repair(slow.Silva(steps=60), x, **RULES)).split())
+    assert "Steps allowed 60 60" in text
+
+
 def test_a_model_that_passes_is_left_alone():
     result = repair(slow.Silva(steps=60), rows(), **RULES)
     assert result.succeeded and not result.weights and not result.changes

@@ -102,7 +102,7 @@ class SolverSettings:
     def _why_unused(self, point: str, advice: Advice) -> str:
         """Return a note on advice that did not make a repair."""
         if advice.max_iter > self._allowed(point):
-            why = f"it needs a max-steps of {advice.max_iter:,}"
+            why = f"it needs {advice.max_iter:,} steps, and max-steps is {self._allowed(point):,}"
         elif not self._may_set:
             why = "a file of weights cannot hold it"
         elif not self._within_allowance(point, advice):

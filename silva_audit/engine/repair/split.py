@@ -23,7 +23,7 @@ from ..plan import Plan
 from . import tolerances as tol
 from .blends import blend_of
 
-_HELD_OUT = "only the samples that the repair held out"
+HELD_OUT = "only the samples that the repair held out"
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def split_data(batches: Batches, runner: Runner, plan: Plan) -> Split:
         held_out = calls[1 :: tol.HELD_OUT_ONE_IN]
         training = [call for k, call in enumerate(calls) if k % tol.HELD_OUT_ONE_IN != 1]
         draws = [partial(replace, call) for call in training]
-        return Split(training, training, held_out, _HELD_OUT, draws)
+        return Split(training, training, held_out, HELD_OUT, draws)
     copies = [
         copy for _ in range(tol.CHECKED_COPIES) if (copy := blend_of(calls[0], tol.COPY_STRENGTH))
     ]
@@ -110,7 +110,7 @@ def _split_samples(samples: Sequence[_Samples], batch_size: int | None) -> Split
         training += _in_batches(each, kept, size)[: tol.MOST_BATCHES // len(samples)]
         checking += _in_batches(each, kept, min(tol.CHECKED_BATCH, batch_size or tol.CHECKED_BATCH))
         draws.append(partial(_random_batch, each, kept, size))
-    return Split(training, checking, held_out, _HELD_OUT, draws)
+    return Split(training, checking, held_out, HELD_OUT, draws)
 
 
 def _held_out_count(count: int, steady: int) -> int:

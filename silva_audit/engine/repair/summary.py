@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from ...report.distribution import steps_needed
 from ...report.document import ReportData
 from ...report.record import Number, by_sample
-from ...report.wording import clean, count, listed, number
+from ...report.wording import clean, count, listed, metric_text, number, percent, sentence
+from .split import HELD_OUT
 
 if TYPE_CHECKING:
     from .comparison import AnswerChange
@@ -23,12 +24,11 @@ def summary_of(repair: Repair) -> str:
     rows += [(label, before.get(label, "n/a"), after.get(label, "n/a")) for label in before | after]
     first, second = (max(len(row[k]) for row in rows) for k in (0, 1))
     table = [f"  {label:<{first}}   {old:<{second}}   {new}" for label, old, new in rows]
-    data = repair.after.provenance.data
     prose = [*_answers(repair.answers), *_actions(repair), *repair.notes, *_shortfalls(repair)]
     return "\n".join(
         [
             f"{_headline(repair)}: {clean(repair.before.provenance.model.name)}",
-            clean(f"Judged on {count(data.samples, 'sample')} ({data.note})."),
+            *map(clean, _judged_on(repair)),
             "",
             *table,
             "",
@@ -45,6 +45,16 @@ def _headline(repair: Repair) -> str:
     return "REPAIRED FOR THIS ONE SAMPLE" if repair.is_for_one_sample else "REPAIRED"
 
 
+def _judged_on(repair: Repair) -> Iterator[str]:
+    """Yield a line on the samples of the table, and one with what else is noted of the data."""
+    data = repair.after.provenance.data
+    notes = (data.note or "").split("; ")
+    kind = "held-out sample" if HELD_OUT in notes else "sample"
+    yield f"Judged on {count(data.samples, kind)}."
+    if others := "; ".join(note for note in notes if note and note != HELD_OUT):
+        yield sentence(others[0].upper() + others[1:])
+
+
 def _figures(report: ReportData) -> Iterator[tuple[str, str]]:
     """Yield the label and the text of each figure that is compared."""
     yield "Verdict", report.verdict
@@ -56,7 +66,7 @@ def _figures(report: ReportData) -> Iterator[tuple[str, str]]:
         converged = sum(value <= limit for value in by_sample(point.residual).values())
         yield (
             f"{at}Converged",
-            f"{converged:,} of {total:,} ({converged / max(total, 1):.1%})",
+            f"{converged:,} of {total:,} ({percent(converged / max(total, 1))})",
         )
         yield f"{at}Residual, median and worst", _spread(point.residual, limit)
         yield (
@@ -65,9 +75,12 @@ def _figures(report: ReportData) -> Iterator[tuple[str, str]]:
         )
         yield f"{at}Steps needed, median and worst", _spread(steps_needed(point))
         solver = point.solver
-        yield f"{at}Steps allowed", str(solver.max_iter or solver.iterations or "n/a")
-    if report.quality is not None:
-        yield f"Metric: {clean(report.quality.metric)}", number(report.quality.value)
+        if solver.max_iter:
+            yield f"{at}Steps allowed", str(solver.max_iter)
+        else:  # A hand-written loop shows only how long it ran, and it may have stopped early.
+            yield f"{at}Steps run", str(solver.iterations or "n/a")
+    if quality := report.quality:
+        yield f"Metric: {clean(quality.metric)}", metric_text(quality.metric, quality.value)
 
 
 def _spread(values: list[Number], limit: float | None = None) -> str:
@@ -84,7 +97,9 @@ def _spread(values: list[Number], limit: float | None = None) -> str:
 def _answers(answers: AnswerChange) -> Iterator[str]:
     """Yield the sentences on whether the answers held."""
     change = "a gain" if round(100 * answers.loss, 2) < 0 else "a loss"
-    stayed = f" {answers.agreement:.1%} of the predictions stayed." if answers.are_classes else ""
+    stayed = ""
+    if answers.are_classes:
+        stayed = f" {percent(answers.agreement)} of the predictions stayed."
     yield (
         f"The answers {'held' if answers.held else 'did not hold'}: {change} of "
         f"{100 * abs(answers.loss):.2f} points of {answers.measure}, where "
