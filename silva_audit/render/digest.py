@@ -43,6 +43,7 @@ ROLES = {
     "Phi": "output map",
 }
 _ONE_LINE = re.compile(r"(?:Set|Use) `([^`]+)`\.")
+_CONFIG_IMPORT = "from silva_networks import SolverConfig"
 
 
 class Digest(LoopView):
@@ -193,12 +194,13 @@ class Digest(LoopView):
         return advice if advice and advice.verified else None
 
     @property
-    def advised_edit(self) -> tuple[str, str]:
-        """What the advice says to do: in words, or else as one line to paste. The other is ""."""
+    def advised_edit(self) -> tuple[str, list[str]]:
+        """What the advice says to do: in words, or else as lines to paste. The other is empty."""
         instruction = self.advice.instruction if self.advice else ""
         if line := _ONE_LINE.fullmatch(instruction):
-            return "", line[1]
-        return instruction, ""
+            imports = [_CONFIG_IMPORT] if "SolverConfig(" in line[1] else []
+            return "", [*imports, line[1]]
+        return instruction, []
 
     @property
     def trials(self) -> list[tuple[str, str, str, str]]:

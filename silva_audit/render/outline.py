@@ -103,6 +103,8 @@ class Outline:
     def metrics(self) -> list[str]:
         """Sentences on the metric as run, at a fixed point and under advice, worst point first."""
         quality = self.report.quality
+        if quality and quality.metric == "accuracy" and quality.value == 0 and self._is_broken:
+            return ["The accuracy is 0% as run. A prediction with NaN counts as wrong."]
         as_run = metric_sentence(quality, None)
         by_point = {digest.name: metric_sentence(quality, digest) for digest in self.worst_points}
         if len(set(by_point.values())) <= 1:
@@ -112,6 +114,11 @@ class Outline:
             return [text] if text else []
         sentences = [f"Point {name}: {text}" for name, text in by_point.items() if text != as_run]
         return sentences[:_LEADING_LOOPS]
+
+    @property
+    def _is_broken(self) -> bool:
+        """Whether there is a point at which every sample has NaN or Inf."""
+        return any(point.finite and not any(point.finite) for point in self.report.points)
 
     @property
     def headline(self) -> str:

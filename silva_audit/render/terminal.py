@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import textwrap
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..report.document import ReportData
 from ..report.wording import clean, count, listed, percent, sentence
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 # What the summary shows at most, so that it fits one screen.
 _SCREEN_LINES, _SCREEN_COLUMNS = 28, 100
 _MOST_POINTS, _MOST_ADVICE = 4, 2
+_ANSWER_LINES = 4
 _MOST_SPREADS = 2  # With more points than this, only the worst one has its median shown.
 _MOST_WAIVERS, _MOST_WAIVERS_ALONE = 2, 8  # Beside problems, and without any.
 
@@ -56,7 +57,7 @@ def plain_text(report: ReportData) -> str:
         blocks.append([log_safe(f"{check.label.upper()} {check.title}"), *_indented(whole)])
     for digest in outline.points:
         if advice := digest.advice:
-            head = [log_safe(_advice_heading(digest)), _edit_line(digest)]
+            head = [log_safe(_advice_heading(digest)), *_edit_lines(digest)]
             blocks.append(head + _indented(f"{advice.cause} {advice.effect}"))
         elif no_advice := outline.remedies.no_advice(digest):
             blocks.append([log_safe(f"At {digest.place}: {no_advice}")])
@@ -88,18 +89,22 @@ def print_summary(report: ReportData, console: Console) -> None:
     head = screen.wrap(f"{clean(outline.name, 60)}: {outline.headline}", 2, outline.verdict)
     head += screen.wrap(sentence(outline.subject), 1, style="dim")
     head += screen.wrap(outline.synthetic, 2, style="yellow")
-    if outline.looped:
-        head += _answers(outline, outline.looped[0], screen)
-    head += _table(outline, screen)
+    figures = _table(outline, screen)
     if outline.metrics:
-        head += screen.wrap(outline.metrics[0], 2)
+        figures += screen.wrap(outline.metrics[0], 2)
     tail = _advice(outline, screen) + _waivers(outline, screen)
     tail += [screen.blank, *screen.wrap(outline.tally, 2, style="dim")]
-    room = _SCREEN_LINES - sum(map(screen.height, head + tail))
+    room = _SCREEN_LINES - sum(map(screen.height, head + figures + tail))
+    if outline.looped:
+        depth = _answers(outline, outline.looped[0], screen)
+        if len(depth) + _room_for_first_problem(outline, screen) > room:
+            depth = _answers(outline, outline.looped[0], screen, is_brief=True)
+        head, room = head + depth, room - len(depth)
+    head += figures
     body = _problems(outline, screen, room)
     # Any other model's depth, and a cheaper way to stop, get the room that the problems leave.
     for loop in (outline.looped or outline.worst_points)[:1]:
-        notes = [line for note in depth_notes(loop) for line in screen.wrap(note, 4)]
+        notes = [line for note in depth_notes(loop) for line in screen.wrap(note)]
         extras = [notes] if outline.looped else [_answers(outline, loop, screen), notes]
         for extra in extras:
             if len(body) + len(extra) <= room:
@@ -131,7 +136,7 @@ class _Screen:
     def wrap(
         self,
         text: str,
-        most: int,
+        most: int = _SCREEN_LINES,
         outcome: Outcome | None = None,
         *,
         style: str = "",
@@ -155,16 +160,19 @@ class _Screen:
         return [self.text(" " * indent) + line for line in lines[:most]]
 
 
-def _answers(outline: Outline, loop: LoopView, screen: _Screen) -> list[Text]:
-    """Return the three questions about a loop's depth, with their answers."""
+def _answers(
+    outline: Outline, loop: LoopView, screen: _Screen, *, is_brief: bool = False
+) -> list[Text]:
+    """Return the three questions about a loop's depth. Brief answers come without evidence."""
     lines = []
     for answer in answers(loop):
-        first, *rest = screen.wrap(answer.text, 2)
-        first.stylize("bold", 0, len(f"{answer.question} {answer.short}."))
+        brief = f"{answer.question} {sentence(answer.short)}"
+        first, *rest = screen.wrap(brief if is_brief else answer.text, _ANSWER_LINES)
+        first.stylize("bold", 0, len(brief))
         lines += [first, *rest]
     if lines and outline.has_several_loops:
         lines = screen.wrap(f"At {loop.place}:", 1, style="dim") + lines
-    return [screen.blank, *lines] if lines else []
+    return [screen.blank, *lines] if lines and not is_brief else lines
 
 
 def _table(outline: Outline, screen: _Screen) -> list[Text]:
@@ -227,30 +235,58 @@ def _row(cells: list[Text], widths: list[int], screen: _Screen, style: str = "")
     return line
 
 
-def _problems(outline: Outline, screen: _Screen, room: int) -> list[Text]:
-    """Return each rule's worst finding, for as many rules as fit in `room` lines."""
+class _Problem(NamedTuple):
+    """One rule's worst finding."""
+
+    rule: str
+    title: list[Text]
+    message: str
+    fix: str
+
+    def lines(self, screen: _Screen, room: int = 2 * _SCREEN_LINES) -> list[Text]:
+        """Return it after a blank line. If `room` is short, the longer of its texts is cut."""
+        space = room - 1 - len(self.title)
+        fix_height = len(screen.wrap(self.fix, indent=2))
+        message = screen.wrap(self.message, max(space - fix_height, space // 2, 1), indent=2)
+        fix = screen.wrap(self.fix, max(space - len(message), 1), indent=2)
+        return [screen.blank, *self.title, *message, *fix]
+
+
+def _by_rule(outline: Outline, screen: _Screen) -> list[_Problem]:
+    """Return each rule's worst finding, worst first."""
     by_rule: dict[str, list[Check]] = {}
     for check in outline.problems:
         by_rule.setdefault(check.finding.rule, []).append(check)
     remedies = Remedies([checks[0] for checks in by_rule.values()], outline.points)
-    lines: list[Text] = []
-    for k, (check, *others) in enumerate(by_rule.values()):
-        is_first, is_last = k == 0, k == len(by_rule) - 1
+    problems = []
+    for rule, (check, *others) in by_rule.items():
         also = f" (and {len(others)} more like it)" if others else ""
-        block = [screen.blank, *screen.wrap(check.title + also, 1, check.outcome)]
-        # The first problem is always shown, and its message and remedy may share all the room.
-        space = max((room - 4) // 2, 1) if is_first else 4
-        fix = screen.wrap(remedies.fix(check), space + 1, indent=2)
-        if is_first:
-            space = max(room - 4 - len(fix), space)
-        block += screen.wrap(check.finding.message, space, indent=2) + fix
-        kept_for_rest = 0 if is_last else 2
-        if not is_first and len(lines) + len(block) + kept_for_rest > room:
+        title = screen.wrap(check.title + also, 1, check.outcome)
+        problems.append(_Problem(rule, title, check.finding.message, remedies.fix(check)))
+    return problems
+
+
+def _room_for_first_problem(outline: Outline, screen: _Screen) -> int:
+    """Return the lines that the worst problem takes uncut, with one that names any others."""
+    problems = _by_rule(outline, screen)
+    return len(problems[0].lines(screen)) + min(len(problems) - 1, 1) if problems else 0
+
+
+def _problems(outline: Outline, screen: _Screen, room: int) -> list[Text]:
+    """Return the worst problem, and as many others as fit whole in `room` lines."""
+    problems = _by_rule(outline, screen)
+    lines: list[Text] = []
+    for k, problem in enumerate(problems):
+        kept_for_rest = 0 if problem is problems[-1] else 1
+        if k == 0:
+            lines = problem.lines(screen, room - kept_for_rest)
+        elif len(lines) + len(problem.lines(screen)) + kept_for_rest <= room:
+            lines += problem.lines(screen)
+        else:
             if room - len(lines) > 1:
                 lines.append(screen.blank)
-            rest = f"Also, in the report: {listed(list(by_rule)[k:], 3)}"
-            return lines + screen.wrap(rest, 1)
-        lines += block
+            rest = listed((each.rule for each in problems[k:]), 3)
+            return lines + screen.wrap(f"Also, in the report: {rest}", 1)
     return lines
 
 
@@ -259,7 +295,10 @@ def _advice(outline: Outline, screen: _Screen) -> list[Text]:
     advised = [(d, d.advice) for d in outline.worst_points if d.advice]
     lines = []
     for digest, advice in advised[:_MOST_ADVICE]:
-        lines += [*screen.wrap(_advice_heading(digest), 1), screen.text(_edit_line(digest), "bold")]
+        lines += screen.wrap(_advice_heading(digest), 1)
+        # Beside other advice there is no room for an import.
+        edit = _edit_lines(digest) if len(advised) == 1 else _edit_lines(digest)[-1:]
+        lines += [screen.text(line, "bold") for line in edit]
         if len(advised) == 1 and advice.calls is not None:
             lines += screen.wrap(f"{advice.cause} {advice.effect}", 4, indent=2)
     if len(advised) > _MOST_ADVICE:
@@ -285,10 +324,10 @@ def _advice_heading(digest: Digest) -> str:
     return f"Advised change at {digest.place}, verified{' on every sample' if is_whole else ''}:"
 
 
-def _edit_line(digest: Digest) -> str:
+def _edit_lines(digest: Digest) -> list[str]:
     """Return what the advice says to do. It is never wrapped, so that its code can be pasted."""
     words, code = digest.advised_edit
-    return f"  {log_safe(words or code)}"
+    return [f"  {log_safe(line)}" for line in code or [words]]
 
 
 def log_safe(text: str) -> str:

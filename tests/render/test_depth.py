@@ -183,3 +183,26 @@ def test_a_metric_that_does_not_change_is_said_to_stay():
     assert metric_change("accuracy", 0.9375, 0.9375) == "accuracy stays at 93.8%"
     assert metric_change("accuracy", 0.9582, 0.9554) == "accuracy goes from 95.8% to 95.5%"
     assert metric_change("mse", 0.25, None) == "mse goes from 0.25 to not finite"
+
+
+@pytest.mark.parametrize("length", [1, 60, 100, 140])
+def test_the_answers_give_up_their_evidence_before_a_failure_is_cut(length):
+    report = sample.looped(expect="fixed-point")
+    message, remedy = "cause " * 20 + "seen.", "cure " * length + "done."
+    report.findings[0] = sample.finding("not-converged", "fail", "loop", message, remedy=remedy)
+    text = summary(report.model_copy(update={"verdict": "fail"}))
+    assert len(text.splitlines()) <= 28 and "Do more loops hurt? Yes, first at 16." in text
+    assert message in " ".join(text.split()) and remedy in " ".join(text.split())
+    assert "..." not in text
+    if length in (1, 140):
+        assert ("The accuracy is 94.5% there" in text) == (length == 1)
+
+
+def test_the_accuracy_of_a_model_that_is_all_nan_is_explained_and_has_no_error_bar():
+    report = sample.looped()
+    quality = report.quality.model_copy(update={"value": 0.0, "error": 0.027})
+    report = report.model_copy(update={"quality": quality})
+    assert "0% ± 2.7% as run" in str(report)
+    point = report.points[0]
+    report.points[0] = point.model_copy(update={"finite": [False] * len(point.finite)})
+    assert "is 0% as run. A prediction with NaN counts as wrong." in str(report)

@@ -142,7 +142,8 @@ def test_the_first_screen_has_the_advice_on_a_phone_and_a_looped_models_answers(
         )
     with opened(html(report), PHONE) as page:
         assert in_view(page.locator("#what-to-do .paste"), page) == 1
-        assert copied(page, page.locator("#what-to-do button")) == sample.CONFIG
+        lines = copied(page, page.locator("#what-to-do button")).splitlines()
+        assert lines == ["from silva_networks import SolverConfig", sample.CONFIG]
     with opened(html(sample.looped(metric=sample.HOSTILE))) as page:
         shares = [in_view(part, page) for part in page.locator(".depth .card, .depth .plot").all()]
         assert shares == pytest.approx([1] * 4)

@@ -124,6 +124,13 @@ def test_the_advised_line_is_printed_once():
         assert render(report).count(CONFIG) == 1
 
 
+def test_an_advised_config_comes_with_its_import():
+    for render in (summary, str, markdown, TEXTS["html"]):
+        pasted = html.unescape(render(sample.failing()))
+        line = r"from silva_networks import SolverConfig(\n *|<br>)"
+        assert re.search(line + re.escape(CONFIG), pasted)
+
+
 def test_rounding_never_crosses_a_limit():
     assert estimate(0.999996, 1e-6, 1.0) == "0.999996 ± 1e-6"
     assert number(1.00002e-3, 1e-3) == "1.00002e-3"
