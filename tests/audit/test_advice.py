@@ -208,6 +208,7 @@ def test_a_change_that_makes_the_metric_clearly_worse_is_not_advised():
     model, x = Inline(None, 0.9, n_loops=5), torch.randn(16, 8)
     point = advised(model, x, labels=model(x).detach(), metric="mse").points[0]
     assert point.advice is None and "but then the mse goes from 0 to" in point.no_advice
+    assert "`silva-audit repair` with this audit's options, on training data" in point.no_advice
 
 
 def test_a_change_that_sends_every_output_to_zero_is_not_advised_without_labels():

@@ -113,6 +113,6 @@ def _retraining(point: Point) -> str:
             f"`{tol.PENALTY_WEIGHT} * penalty.value`"
         )
     return (
-        "To fine-tune f so that it converges with the same answers, run `silva-audit repair MODEL "
-        f"--data FILE`. In training, {penalty} to the loss."
+        "To fine-tune f so that it converges with the same answers, run `silva-audit repair` "
+        f"with this audit's options, on training data. In training, {penalty} to the loss."
     )
