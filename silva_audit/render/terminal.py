@@ -89,18 +89,12 @@ def print_summary(report: ReportData, console: Console) -> None:
     head = screen.wrap(f"{clean(outline.name, 60)}: {outline.headline}", 2, outline.verdict)
     head += screen.wrap(sentence(outline.subject), 1, style="dim")
     head += screen.wrap(outline.synthetic, 2, style="yellow")
-    figures = _table(outline, screen)
-    if outline.metrics:
-        figures += screen.wrap(outline.metrics[0], 2)
+    metric = screen.wrap(outline.metrics[0], 2) if outline.metrics else []
     tail = _advice(outline, screen) + _waivers(outline, screen)
     tail += [screen.blank, *screen.wrap(outline.tally, 2, style="dim")]
-    room = _SCREEN_LINES - sum(map(screen.height, head + figures + tail))
-    if outline.looped:
-        depth = _answers(outline, outline.looped[0], screen)
-        if len(depth) + _room_for_first_problem(outline, screen) > room:
-            depth = _answers(outline, outline.looped[0], screen, is_brief=True)
-        head, room = head + depth, room - len(depth)
-    head += figures
+    room = _SCREEN_LINES - sum(map(screen.height, head + metric + tail))
+    figures = _figures(outline, screen, room - _room_for_first_problem(outline, screen))
+    head, room = head + figures + metric, room - sum(map(screen.height, figures))
     body = _problems(outline, screen, room)
     # Any other model's depth, and a cheaper way to stop, get the room that the problems leave.
     for loop in (outline.looped or outline.worst_points)[:1]:
@@ -160,6 +154,17 @@ class _Screen:
         return [self.text(" " * indent) + line for line in lines[:most]]
 
 
+def _figures(outline: Outline, screen: _Screen, room: int) -> list[Text]:
+    """Return a looped model's answers and the table, with less detail if `room` is short."""
+    for is_brief, has_spreads in ((False, True), (True, True), (True, False)):
+        lines = _table(outline, screen, has_spreads=has_spreads)
+        if outline.looped:
+            lines = _answers(outline, outline.looped[0], screen, is_brief=is_brief) + lines
+        if sum(map(screen.height, lines)) <= room:
+            break
+    return lines
+
+
 def _answers(
     outline: Outline, loop: LoopView, screen: _Screen, *, is_brief: bool = False
 ) -> list[Text]:
@@ -175,10 +180,10 @@ def _answers(
     return [screen.blank, *lines] if lines and not is_brief else lines
 
 
-def _table(outline: Outline, screen: _Screen) -> list[Text]:
+def _table(outline: Outline, screen: _Screen, *, has_spreads: bool) -> list[Text]:
     """Return a table of the worst points in solve order, with the worst sample's figures.
 
-    Two more rows under a point give its 95th percentiles, its medians and how many converged.
+    The spreads are two more rows under a point: 95th percentiles, medians and how many converged.
     """
     if not outline.points:
         return []
@@ -208,7 +213,7 @@ def _table(outline: Outline, screen: _Screen) -> list[Text]:
             # Module paths differ at their ends.
             row[0] = screen.text("..." + row[0].plain[3 - widths[0] :])
         lines.append(_row(row, widths, screen))
-        if digest in detailed:
+        if has_spreads and digest in detailed:
             lines += _spread_lines(digest, widths, screen)
     if more := len(outline.points) - len(shown):
         lines += screen.wrap(f"and {count(more, 'more point')}, none worse", 1, style="dim")

@@ -185,7 +185,7 @@ def test_a_metric_that_does_not_change_is_said_to_stay():
     assert metric_change("mse", 0.25, None) == "mse goes from 0.25 to not finite"
 
 
-@pytest.mark.parametrize("length", [1, 60, 100, 140])
+@pytest.mark.parametrize("length", [1, 60, 100, 140, 185])
 def test_the_answers_give_up_their_evidence_before_a_failure_is_cut(length):
     report = sample.looped(expect="fixed-point")
     message, remedy = "cause " * 20 + "seen.", "cure " * length + "done."
