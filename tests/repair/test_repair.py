@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+import torchdeq
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -300,3 +301,27 @@ def test_too_few_samples_are_not_tuned_on():
 def test_nan_in_the_inputs_is_named_and_not_tuned_on():
     result = repair(slow.Silva(), rows() * float("nan"), effort="quick")
     assert not result.succeeded and not result.steps and "NaN or Inf in the inputs" in str(result)
+
+
+class OwnCore(torchdeq.core.DEQBase):
+    def forward(self, func, z):
+        func, z = torchdeq.core.deq_decorator(func, z, no_stat=False)
+        with torch.no_grad():
+            z, _, info = self.f_solver(func, z, max_iter=self.f_max_iter, tol=1e-6)
+        return [z], info
+
+
+class OwnForward(torchdeq.core.DEQSliced):
+    def forward(self, func, z):
+        return super().forward(func, z)
+
+
+@pytest.mark.parametrize("core", [OwnCore, OwnForward])
+def test_a_torchdeq_core_with_a_forward_of_its_own_is_fine_tuned(core):
+    model = slow.TorchDEQ().eval()
+    model.deq = core(f_max_iter=model.deq.f_max_iter, f_tol=1e-6).eval()
+    assert worst_residual(model, UNSEEN) > 3e-3
+    result = repair(model, rows(), **RULES)
+    assert result.succeeded, str(result)
+    result.apply(model)
+    assert worst_residual(model, UNSEEN) < 1e-3
