@@ -5,7 +5,9 @@ import dis
 import functools
 import operator
 import types
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -30,9 +32,34 @@ class Attributes:
         # Every module has a dozen tables of hooks, which are nearly always empty and stay so.
         self._empty = [each for each in containers if not each]
         self._filled = [(each, _contents(each)) for each in containers if each]
+        self._owners = [module for module, _ in self._modules]
+        self._dicts = [each for each, _ in self._filled if isinstance(each, dict)]
+        self._containers = [each for each, _ in self._filled]
+        self._sizes, self._names, items = self._inventory()
+        self._items = list(items)
+
+    def _inventory(self) -> tuple[list[int], list[str], Iterable[Any]]:
+        """Return how many things each module and container holds now, their names, and them.
+
+        This runs for every point and measurement, so it has no loop in Python.
+        """
+        tables = list(map(vars, self._owners))
+        sizes = list(map(len, chain(tables, self._containers)))
+        values = map(dict.values, chain(tables, self._dicts))
+        items = chain.from_iterable(chain(values, self._containers))
+        return sizes, list(chain.from_iterable(tables)), items
+
+    def is_bound_as_before(self) -> bool:
+        """Return whether every attribute and container holds the very objects that it did."""
+        sizes, names, items = self._inventory()
+        if sizes != self._sizes or names != self._names or any(self._empty):
+            return False
+        return all(map(operator.is_, items, self._items))
 
     def restore(self) -> None:
         """Bind every attribute as it was, and give each container its contents back."""
+        if self.is_bound_as_before():
+            return
         for module, attributes in self._modules:
             vars(module).clear()
             vars(module).update(attributes)
@@ -102,6 +129,31 @@ class Snapshot(Attributes):
             if not t.is_inference()
         ]
 
+    def is_unchanged(self) -> bool:
+        """Return whether a snapshot taken now would be this one.
+
+        Values are compared, since a write through `.data` or NumPy leaves no other trace.
+        """
+        if not self.is_bound_as_before():
+            return False
+        if any(tensor._version != version for tensor, version, _ in self._versions):
+            return False
+        return all(
+            same_values(tensor, values)
+            and _shares_memory(tensor, storage)
+            and tensor.requires_grad == requires_grad
+            and (not tensor.is_leaf or tensor.grad is grad)
+            for tensor, storage, values, grad, requires_grad in self._tensors
+        )
+
+    def has_same_parameters(self) -> bool:
+        """Return whether the parameters that it has copied still have those values."""
+        return all(
+            same_values(tensor, values)
+            for tensor, _, values, _, _ in self._tensors
+            if isinstance(tensor, nn.Parameter)
+        )
+
     def restore(self) -> None:
         """Put the attributes back, and each tensor's storage, values and gradient, in place."""
         super().restore()
@@ -122,6 +174,14 @@ class Snapshot(Attributes):
             elif tensor.is_inference() and tensor.device != storage.device:
                 with torch.inference_mode():
                     tensor.data = storage
+
+
+def _shares_memory(a: Tensor, b: Tensor) -> bool:
+    """Return whether two tensors are known to be the same view of the same memory."""
+    try:
+        return a.is_set_to(b)
+    except (RuntimeError, TypeError):  # A subclass or a device that cannot tell.
+        return False
 
 
 def reachable(function: Any) -> Iterator[tuple[str, Any]]:
@@ -175,15 +235,25 @@ def _global_names(code: types.CodeType) -> list[str]:
     return own + [name for nested in inner for name in _global_names(nested)]
 
 
-class Bindings(Snapshot):
+# The latest snapshot that any `Bindings` still holds, by the id of its model.
+_latest: weakref.WeakValueDictionary[int, Snapshot] = weakref.WeakValueDictionary()
+
+
+class Bindings:
     """What a transition's names meant during its solve.
 
     A forward pass goes on to rebind closure variables (`x = solve(lambda z: f(z, x))`) and to
     replace or overwrite masks and caches, after which the same callable would be another map.
+
+    Attributes:
+        model: the model without its parameters' values. Solves that leave it alike share one.
     """
 
     def __init__(self, root: nn.Module, function: Any) -> None:
-        super().__init__(root, parameters=False)
+        model = _latest.get(id(root))
+        if model is None or not model.is_unchanged():
+            model = _latest[id(root)] = Snapshot(root, parameters=False)
+        self.model: Snapshot = model
         self._cells = []
         for _, cell in reachable(function):
             if isinstance(cell, types.CellType):
@@ -192,6 +262,6 @@ class Bindings(Snapshot):
 
     def restore(self) -> None:
         """Put the modules back, and point each closure variable at what it meant then."""
-        super().restore()
+        self.model.restore()
         for cell, contents in self._cells:
             cell.cell_contents = contents
