@@ -67,6 +67,22 @@ def module_calls(subject: Subject, run: Callable[[], object]) -> Calls:
     return calls
 
 
+def modules_called(subject: Subject, run: Callable[[], object]) -> list[nn.Module]:
+    """Return the modules of `module_calls`, at a cost that does not grow with the model."""
+    modules: list[nn.Module] = []
+
+    def called(module: nn.Module, *_: object) -> None:
+        if id(module) in subject.paths and not isinstance(module, torch.jit.ScriptModule):
+            modules.append(module)
+
+    def replayed(module: nn.Module, *_: object) -> None:
+        modules.append(module)
+
+    with observing_replays(replayed), nn.modules.module.register_module_forward_hook(called):
+        run()
+    return modules
+
+
 def relative_gap(a: Tensor, b: Tensor) -> float:
     """Return |a - b| / max(|a|, |b|) over the entries that are finite in both."""
     if a.shape != b.shape:

@@ -6,13 +6,15 @@ watched. There are up to 100 calls for each batch, so rarer randomness can be mi
 
 from typing import Annotated, Any, Literal
 
+from torch import Tensor
+
 from ..report.evidence import Hazard
 from ..report.record import Merge, largest
-from ..runtime.snapshot import Snapshot
 from .measurement import Measurement, PointFields, Records
 from .memory import find_memory
 from .probe import Probe
 from .randomness import find_randomness
+from .rewinding import Rewinder
 
 Mode = Literal["train", "eval"]
 
@@ -52,11 +54,18 @@ TRAIN_HAZARDS = Measurement("train_hazards", measure_train_hazards, runs_model=T
 
 def _find_hazards(probe: Probe, mode: Mode) -> list[Hazard]:
     """Return the randomness and the memory of f, in the mode that the model is in."""
-    # The first call may build a cache or draw the mask that is then held.
-    probe.f(probe.z)
-    before = Snapshot(probe.subject.root)
+    before = Rewinder(probe)
     # Dropout of a zero state is zero, so a second state is tried as well.
     other = probe.z + probe.entry * probe.noise()
+    hazards = _hazards_in_trials(probe, mode, before, other)
+    if before.has_missed_a_write():
+        hazards = _hazards_in_trials(probe, mode, before, other) or hazards
+    before.restore()
+    return hazards
+
+
+def _hazards_in_trials(probe: Probe, mode: Mode, before: Rewinder, other: Tensor) -> list[Hazard]:
+    """Return the hazards that calls of f show, at the probe's state and at `other`."""
     size, paths = find_randomness(probe, before, other)
     hazards = [_hazard(probe, path, mode, kind="random", size=size) for path in paths]
     for memory in find_memory(probe, before, other, is_random=bool(paths)):
@@ -64,7 +73,6 @@ def _find_hazards(probe: Probe, mode: Mode) -> list[Hazard]:
         hazards.append(
             _hazard(probe, memory.path, mode, kind=kind, changed=memory.names, size=memory.size)
         )
-    before.restore()
     return hazards
 
 

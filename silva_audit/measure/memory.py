@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ..runtime.isolation import own_randomness
-from ..runtime.snapshot import Snapshot, held_tensors, same_values
+from ..runtime.snapshot import held_tensors, same_values
 from . import tolerances as tol
 from .blame import culprits, module_calls, paths_of, relative_gap
 from .probe import Probe, repeat_noise
+from .rewinding import Rewinder
 
 Place = tuple[str, str]
 """A tensor of the model: its module's path, and its own name."""
@@ -27,10 +28,11 @@ class Memory(NamedTuple):
     """Whether they tend to values that do not depend on the state."""
 
 
-def find_memory(probe: Probe, before: Snapshot, other: Tensor, is_random: bool) -> list[Memory]:
+def find_memory(probe: Probe, before: Rewinder, other: Tensor, is_random: bool) -> list[Memory]:
     """Return the modules that remember a call of f, at the probe's state or at `other`.
 
     Each trial starts from the model's state `before`. `is_random` says that f is known to be.
+    `before` must have seen f at both states, or it could not yet tell whether f writes anything.
     """
     root = probe.subject.root
 
@@ -38,14 +40,17 @@ def find_memory(probe: Probe, before: Snapshot, other: Tensor, is_random: bool) 
         before.restore()
         for z in states:
             with own_randomness(probe.targets.seed):
-                fz = probe.f(z)
+                fz = before.f(z)
         return fz
 
+    def values() -> Values:
+        return {} if before.is_untouched else _values(root)
+
     before.restore()
-    start = _values(root)
-    fresh, here = after(probe.z), _values(root)
+    start = values()
+    fresh, here = after(probe.z), values()
     after(other)
-    there = _values(root)
+    there = values()
     size = relative_gap(fresh, after(other, probe.z))
     changed_here = _differing(start, here)
     changed = changed_here | _differing(start, there)
@@ -72,7 +77,7 @@ def find_memory(probe: Probe, before: Snapshot, other: Tensor, is_random: bool) 
     ]
 
 
-def _paths_with_hidden_memory(probe: Probe, before: Snapshot, other: Tensor) -> list[str | None]:
+def _paths_with_hidden_memory(probe: Probe, before: Rewinder, other: Tensor) -> list[str | None]:
     """Return the modules whose results change after a call on `other`, unseen in any tensor."""
     before.restore()
     first = module_calls(probe.subject, lambda: probe.f(probe.z))
@@ -108,7 +113,7 @@ def _is_rounding(a: Tensor, b: Tensor) -> bool:
     return not a.is_cpu and a.is_floating_point() and relative_gap(a, b) <= repeat_noise(a)
 
 
-def _never_settling(probe: Probe, before: Snapshot, changed: set[Place]) -> set[Place]:
+def _never_settling(probe: Probe, before: Rewinder, changed: set[Place]) -> set[Place]:
     """Return those of the `changed` tensors that keep up their pace, as a counter does."""
     before.restore()
     history: dict[Place, list[Tensor]] = defaultdict(list)

@@ -8,7 +8,7 @@ from silva_networks import SILVACortexNetwork
 
 from ..report.evidence import Term
 from ..report.record import EITHER, FIRST
-from .blame import module_calls
+from .blame import modules_called
 from .measurement import Measurement, PointFields, Records
 from .probe import Probe
 from .tape import Tape
@@ -28,8 +28,7 @@ def describe_parts(probe: Probe, records: Records) -> Parts:
     equilibrium = probe.equilibrium
     terms = equilibrium.silva_field.terms if equilibrium.silva_field else []
     with Tape(set()) as tape:
-        calls = module_calls(probe.subject, lambda: probe.f(probe.z))
-    modules = [call.module for call in calls.values()]
+        modules = modules_called(probe.subject, lambda: probe.f(probe.z))
     has_weights = modules or tape.used or equilibrium.has_derived_weights
     weightless = equilibrium.source == "discovered" and not has_weights
     for term in terms[1:]:  # The first is the stimulus, which is computed before the solve.

@@ -3,14 +3,14 @@
 from torch import Tensor, nn
 
 from ..runtime.isolation import generator_states
-from ..runtime.snapshot import Snapshot
 from . import tolerances as tol
 from .blame import Calls, culprits, module_calls, paths_of, relative_gap
 from .probe import Probe, repeat_noise
+from .rewinding import Rewinder
 
 
 def find_randomness(
-    probe: Probe, before: Snapshot, other: Tensor
+    probe: Probe, before: Rewinder, other: Tensor
 ) -> tuple[float, list[str | None]]:
     """Return how much two calls of f differ, and the `paths_of` the modules to blame, if they do.
 
@@ -19,7 +19,7 @@ def find_randomness(
 
     def call(z: Tensor) -> Tensor:
         before.restore()
-        return probe.f(z)
+        return before.f(z)
 
     states = generator_states(probe.z.device)
     firsts = [(z, call(z)) for z in (probe.z, other)]
@@ -34,7 +34,7 @@ def find_randomness(
     return 0.0, []
 
 
-def _random_modules(probe: Probe, before: Snapshot, z: Tensor) -> list[nn.Module]:
+def _random_modules(probe: Probe, before: Rewinder, z: Tensor) -> list[nn.Module]:
     """Return the modules in which repeated calls of f on `z` part ways."""
 
     def record() -> Calls:

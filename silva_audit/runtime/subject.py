@@ -38,6 +38,7 @@ class Subject:
         }
         self._frozen = [m for m in self.root.modules() if self.root.training and not m.training]
         self.device: torch.device | None = None
+        self._borrows = 0
 
     @contextmanager
     def borrowed(self, device: str | None) -> Iterator[None]:
@@ -49,6 +50,7 @@ class Subject:
         # A custom backward pass may add to these in place, so they are put out of its reach.
         gradients = [(p, p.grad) for p in self.root.parameters() if p.grad is not None]
         original, stack = None, ExitStack()
+        self._borrows += 1
         try:
             for parameter, _ in gradients:
                 parameter.grad = None
@@ -64,6 +66,7 @@ class Subject:
                 stack.enter_context(without_cudnn())
             yield
         finally:
+            self._borrows -= 1
             stack.close()
             if original:
                 original.restore()
@@ -76,6 +79,10 @@ class Subject:
         self.root.train(train)
         for module in self._frozen:
             module.training = False
+
+    def has_its_parameters(self) -> bool:
+        """Return whether the parameters are known to have the values that `reset` gives them."""
+        return self._borrows > 0 and self._snapshot.has_same_parameters()
 
     @property
     def dtype(self) -> torch.dtype | None:

@@ -1,0 +1,134 @@
+"""Points share the model's snapshots, and no write of f hides behind that."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+from silva_audit import audit
+from silva_audit.runtime.snapshot import Bindings, Snapshot
+from silva_networks import SolverConfig, fixed_point
+
+
+class Point(nn.Module):
+    """A contraction whose f also calls `write(point, z)`, which has no effect on its result."""
+
+    def __init__(self, write=None):
+        super().__init__()
+        self.body, self.write = nn.Linear(4, 4), write
+        self.spare = nn.Parameter(torch.zeros(()))
+        self.register_buffer("note", torch.zeros(()))
+
+    def forward(self, x):
+        def f(z):
+            if self.write:
+                self.write(self, z)
+            return torch.tanh(0.3 * self.body(z) + x)
+
+        config = SolverConfig("picard", max_iter=40, tol=1e-6)
+        return fixed_point(f, torch.zeros_like(x), config).z
+
+
+def chain(*writes):
+    torch.manual_seed(0)
+    return nn.Sequential(*map(Point, writes)).eval(), torch.randn(3, 4)
+
+
+def hazards_of(model, x):
+    points = audit(model, x, effort="quick").points
+    return [[(each.kind, each.where, each.changed) for each in point.hazards] for point in points]
+
+
+def through_data(point, z):
+    point.note.data.add_(1)
+
+
+def through_numpy(point, z):
+    point.note.numpy()[...] += 1
+
+
+def into_a_parameter(point, z):
+    point.spare.data.add_(1)
+
+
+def back_and_forth(point, z):
+    point.note.data.copy_(1 - point.note)
+
+
+def only_away_from_the_solve(point, z):
+    point.note.data.copy_(z.detach().abs().max() > 1)
+
+
+@pytest.mark.parametrize(
+    ("write", "name"),
+    [
+        (through_data, "note"),
+        (through_numpy, "note"),
+        (into_a_parameter, "spare"),
+        (back_and_forth, "note"),
+        (only_away_from_the_solve, "note"),
+    ],
+)
+def test_a_write_that_no_version_counter_sees_is_blamed_on_its_point(write, name):
+    model, x = chain(None, write, None)
+    assert hazards_of(model, x) == [[], [("stateful", "1", [name])], []]
+    assert model[1].note == model[1].spare == 0
+
+
+def test_a_write_into_another_points_module_is_seen():
+    model, x = chain(lambda point, z: through_data(model[1], z), None)
+    assert hazards_of(model, x) == [[("stateful", "1", ["note"])], []]
+
+
+def test_a_write_that_only_a_second_call_at_a_state_makes_is_seen():
+    seen = set()
+
+    def on_a_repeat(point, z):
+        size = z.detach().abs().max().item()
+        if size > 1 and size in seen:
+            through_data(point, z)
+        seen.add(size)
+
+    assert hazards_of(*chain(on_a_repeat)) == [[("stateful", "0", ["note"])]]
+
+
+def test_more_points_take_no_more_copies_of_the_model():
+    def copies(points):
+        with mock.patch.object(
+            Snapshot, "__init__", autospec=True, side_effect=Snapshot.__init__
+        ) as made:
+            audit(*chain(*[None] * points), effort="quick")
+        return made.call_count
+
+    assert copies(4) == copies(1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda point: point.note.numpy().fill(1),
+        lambda point: setattr(point.note, "data", torch.ones(())),
+        lambda point: setattr(point, "gain", 1.0),
+        lambda point: setattr(point, "other", vars(point).pop("gain")),
+        lambda point: point.table.update(b=point.table.pop("a")),
+        lambda point: point.rows.append(point.table.pop("a")),
+        lambda point: point.body.train(),
+    ],
+)
+def test_solves_share_a_snapshot_only_until_something_changes(change):
+    point = Point().eval()
+    point.gain, point.table, point.rows = 1, {"a": 0}, []
+
+    def state():
+        gain = repr(getattr(point, "gain", None))
+        return point.note.item(), gain, dict(point.table), [*point.rows], point.body.training
+
+    first, at_first = Bindings(point, None), state()
+    assert Bindings(point, None).model is first.model
+    change(point)
+    second, at_second = Bindings(point, None), state()
+    first.restore()
+    assert state() == at_first != at_second
+    second.restore()
+    assert state() == at_second
