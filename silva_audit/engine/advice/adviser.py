@@ -17,9 +17,9 @@ makes the metric clearly worse, or sends every input to one state.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 
 from silva_networks.solvers import SolverConfig
@@ -180,7 +180,6 @@ class _Adviser:
         self._search = Search(self._probe, allowed_here, faults == {"far-from-equilibrium"})
         self._is_only_slow = not faults
         self._cause = batch_wide_stop(self._probe, solver)
-        self._eigenvalues = guiding_eigenvalues(self._probe, self._records)
         self._verified: list[tuple[Candidate, Verification]] = []
         self._near_misses: list[Candidate] = []
         self.trials: dict[tuple[str, float], Trial] = {}
@@ -210,14 +209,24 @@ class _Adviser:
     def _by_method(self) -> Iterator[Iterator[Candidate]]:
         """Yield the candidates of each method: the own solver, other dampings, other solvers."""
         solver, probe = self._solver, self._probe
-        alpha = best_alpha(self._eigenvalues) or min(1.0, probe.alpha)
         if isinstance(solver, StandIn):
             yield larger_budgets(solver, probe.targets.residual)
         else:
-            yield from self._cheapest_first([Method(solver, {}), *dampings(solver, alpha)])
-        yield from self._cheapest_first(other_solvers(solver, probe, alpha))
+            yield from self._cheapest_first(self._own_methods())
+        yield from self._cheapest_first(other_solvers(solver, probe, self._alpha))
 
-    def _cheapest_first(self, methods: Sequence[Method]) -> Iterator[Iterator[Candidate]]:
+    def _own_methods(self) -> Iterator[Method]:
+        yield Method(self._solver, {})
+        yield from dampings(self._solver, self._alpha)
+
+    @cached_property
+    def _alpha(self) -> float:
+        """The damping that the spectrum suggests. It is costly, and more steps often suffice."""
+        self._probe.equilibrium.bindings.restore()
+        eigenvalues = guiding_eigenvalues(self._probe, self._records)
+        return best_alpha(eigenvalues) or min(1.0, self._probe.alpha)
+
+    def _cheapest_first(self, methods: Iterable[Method]) -> Iterator[Iterator[Candidate]]:
         """Yield each method's candidates in turn. Those of one that is slow wait for the rest."""
         slow = []
         for method in methods:
