@@ -44,6 +44,8 @@ class Steering:
     """Other settings to solve with, where an adapter runs the solver."""
     write: Callable[[Tensor, int], None] | None = None
     """Fills a marked state's tensor with the part at that position, for a `Tail` to see."""
+    results: dict[Key, Any] = field(default_factory=dict)
+    """Where an adapter may keep its result for one of the `states`, for later steered passes."""
 
 
 class Operations(Protocol):

@@ -55,6 +55,8 @@ class ForwardPass:
     """How to end each loop whose step changes after fewer rounds, by its place."""
     shortcuts: dict[tuple[Key, bool], Shortcut] = field(default_factory=dict)
     """What `Runner.steered_output` has recorded of this pass, to spare it further ones."""
+    skipped_results: dict[Key, Any] = field(default_factory=dict)
+    """The `Steering.results` that its steered passes share."""
 
     def checked(self) -> "ForwardPass":
         """Return this pass, or raise its error."""
@@ -201,7 +203,9 @@ class Runner:
         """Return the output of a real pass that is steered to a state, and that `tail` records."""
         states = {each.key: each.z for each in like.equilibria if _is_skippable(each, equilibrium)}
         write = tail.write if tail else None
-        steering = Steering(states | {equilibrium.key: state}, self.changes, write)
+        steering = Steering(
+            states | {equilibrium.key: state}, self.changes, write, like.skipped_results
+        )
         staging = partial(self._stage, like.call, False, False in self._needs_grad, tail, steering)
         if equilibrium.key in like.overwrites:
             parts = equilibrium.packing.unpack_parts(state)

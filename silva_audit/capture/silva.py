@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,9 +17,9 @@ from ..report.point import Solver
 from ..runtime.snapshot import Bindings
 from .adapter import Adapter
 from .ended import EndedSolve
-from .equilibrium import Equilibrium
+from .equilibrium import Equilibrium, Key
 from .own_solver.configured import ConfiguredSolver
-from .recorder import Recorder, listening_recorders, packed
+from .recorder import Recorder, Steering, listening_recorders, packed
 from .rowwise import traced
 from .taps import Original, keep_compiler_out, outside_compiler
 
@@ -103,10 +104,12 @@ def _default_name(problem: Problem) -> str:
 def _capture(recorder: Recorder, problem: Problem) -> SolverResult:
     """Return the result of a solve, which is run with its calls of f traced, and recorded."""
     key, steering, owner = recorder.next_key("silva"), recorder.steering, problem.owner
-    config = replace(problem.config, **steering.changes.get(key, {}))
+    config = problem.config
+    if key in steering.changes:
+        config = replace(config, **steering.changes[key])
     if steering.states:
         recorder.pass_over(key)
-        return _steered(replace(problem, config=config), steering.states.get(key))
+        return _steered(replace(problem, config=config), steering, key)
     packing = Packing(problem.z0)
     trace = recorder.new_trace(packing, problem.samples, explicit=recorder.subject.is_one_solve)
     z0 = problem.z0.detach().clone()
@@ -141,13 +144,30 @@ def _capture(recorder: Recorder, problem: Problem) -> SolverResult:
     return result
 
 
-def _steered(problem: Problem, state: Tensor | None) -> SolverResult:
-    """Return the result of a solve that is not recorded, and ends at once on `state` if given."""
+class _Steered(NamedTuple):
+    """The result of a solve that ended at once on a state."""
+
+    state: Tensor
+    config: SolverConfig
+    result: SolverResult
+
+
+def _steered(problem: Problem, steering: Steering, key: Key) -> SolverResult:
+    """Return the result of a solve that is not recorded, and ends at once on any state given."""
+    state = steering.states.get(key)
     if state is None:
         return problem.run()
     problem.f(state.clone())  # The model may go on to read what f leaves behind.
+    # A solve is handed the same state in the passes of every later point.
+    known: _Steered | None = steering.results.get(key)
+    if known and known.state is state and known.config is problem.config:
+        return replace(known.result, z=state.clone(), info=dict(known.result.info))
     config = replace(problem.config, max_iter=1, indexing=())
-    return replace(problem, f=torch.clone, z0=state.clone(), config=config).run()
+    result = replace(problem, f=torch.clone, z0=state.clone(), config=config).run()
+    if not torch.is_grad_enabled() and torch.equal(result.z, state):
+        kept = replace(result, z=state, info=dict(result.info))
+        steering.results[key] = _Steered(state, problem.config, kept)
+    return result
 
 
 def _home(recorder: Recorder, problem: Problem) -> str | None:
