@@ -61,6 +61,16 @@ def audited(built: Built, effort: str) -> Report:
         return audit(*built, effort=effort)
 
 
+def audit_seconds(built: Built, effort: str) -> float:
+    """The least CPU time of three audits. One collection of garbage can double a short one."""
+    times = []
+    for _ in range(3):
+        began = time.process_time()
+        audit(*built, effort=effort)
+        times.append(time.process_time() - began)
+    return min(times)
+
+
 def through_the_api() -> None:
     columns = ("Effort", "Verdict", "Seconds", "Forward passes", "Target", "Of those, by stage")
     heading("Whole audits, through `audit`", "State", "Tuned on", *columns)
@@ -108,7 +118,7 @@ def scaling() -> None:
             seconds = []
             for times in (1, 10):
                 torch.manual_seed(0)
-                seconds.append(audited(build(times), effort).provenance.seconds)
+                seconds.append(audit_seconds(build(times), effort))
             few, many = seconds
             row(name, effort, f"{few:.2f}", f"{many:.2f}", f"{many / few:.1f}")
 
