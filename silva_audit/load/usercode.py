@@ -4,6 +4,7 @@ import importlib
 import inspect
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
@@ -16,6 +17,7 @@ from torch import nn
 
 from silva_networks.solvers import Update
 
+from ..capture.dataflow.calls import is_users
 from ..errors import AuditError, describe
 from ..runtime.isolation import own_randomness
 from ..runtime.quoting import quoted_list
@@ -41,7 +43,16 @@ def _running(what: str) -> Iterator[None]:
             f'{what} called sys.exit; put the script\'s own work under if __name__ == "__main__"'
         ) from None
     except Exception as error:
-        raise AuditError(f"{what} raised {describe(error)}; run it in Python to see why") from None
+        cause = f"{what} raised {describe(error)}{_users_line(error)}"
+        raise AuditError(f"{cause}; run it in Python to see why") from None
+
+
+def _users_line(error: Exception) -> str:
+    """Return where an exception last passed through the user's code, or "" if it never did."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if is_users(frame.f_code):
+            return f" at {Path(frame.f_code.co_filename).name}:{line}"
+    return ""
 
 
 @contextmanager

@@ -12,8 +12,8 @@ Setting = int | float | str | bool | None
 _BOTH = Merge(operator.and_)
 
 HELD_STEP = (
-    "The step was held fixed. A model that computes it from the number of steps, as in "
-    "`z + g(z) / n`, would answer otherwise."
+    "The figures at other depths assume that f stays the same. They do not hold if it depends on "
+    "the number of steps, as `z + g(z) / n` does."
 )
 
 

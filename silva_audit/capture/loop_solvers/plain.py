@@ -89,7 +89,7 @@ class PlainLoop(OwnSolver):
     def edit(self, change: Change) -> str:
         """Return the instruction to set the loop's variables, or else to rewrite it."""
         variables, edits = self.variables.by_name(), []
-        loop = f"the loop at {self._place}" if self._place else "the marked loop"
+        loop = f"the loop at {self._place}" if self._place else "the loop"
         for name, value in change.items():
             if name in self.attributes:
                 edits.append(f"set {variables[name].assigned(value)}")
