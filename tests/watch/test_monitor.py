@@ -381,3 +381,20 @@ def test_a_model_of_fixed_depth_is_not_asked_to_converge():
         model(0.01 * torch.randn(6, WIDTH))
     (solve,) = monitor.solves
     assert (solve.verdict, solve.converged) == ("pass", 0)
+
+
+@pytest.mark.parametrize("kind", ["silva", "unmarked"])
+@pytest.mark.parametrize(("every", "is_judged"), [(2000, False), (40, True)])
+def test_a_run_that_ends_long_after_its_last_radius_does_not_pass(kind, every, is_judged, tmp_path):
+    model = Net(kind, scaled(0.5))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        with watch(model, every) as monitor:
+            for _ in range(60):
+                model(torch.randn(6, WIDTH))
+        monitor.save(tmp_path / "run.html")
+    page = (tmp_path / "run.html").read_text()
+    assert ("Nothing failed along the run" in page) == is_judged
+    assert ("last measured at step 0 of 60" in page) != is_judged
+    assert ["most of the run" in str(each.message) for each in caught] == (
+        [] if is_judged else [True]
+    )

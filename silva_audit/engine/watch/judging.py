@@ -144,6 +144,11 @@ class Judge:
             message = f"watch saw no solve: {why}. Point one out with silva_audit.mark(f, z0, z)."
             self._once("nothing seen", message, UserWarning)
 
+    def note_end(self) -> None:
+        """Prepare a warning if most of the run went unmeasured, unless a failure explains that."""
+        if "failure" not in self._given and (shortfall := self._monitor.shortfall):
+            self._once("shortfall", f"watch: {shortfall}", UserWarning)
+
     def speak(self) -> None:
         """Give the warnings that are waiting."""
         while self._waiting:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _KEPT_ROWS = 2_000  # Of the uneventful ones in a saved history, so that checkpoints stay small.
+_BRIEF_STRETCH = 50  # Over so few steps, a radius still speaks for the weights.
 
 
 class WatchedSolve(NamedTuple):
@@ -137,16 +138,36 @@ class Monitor:
         mode = self._clock.training if training is None else bool(training)
         self.logged.append(LoggedMetric(self._clock.step, mode, str(name), number))
 
+    @property
+    def shortfall(self) -> str:
+        """A sentence saying that most of the run came after its last radius, or else ""."""
+        last, end = self._last_radius_step(), self._clock.step
+        if last is None or end - last <= max(last, _BRIEF_STRETCH):
+            return ""
+        return (
+            f"The radius was last measured at step {last:,} of {end + 1:,}, so most of the run was "
+            "not judged. Give a run of this length a lower `every`."
+        )
+
+    def _last_radius_step(self) -> int | None:
+        """Return the last step at which a radius was due and sought, if there was one."""
+        sought = (s for s in reversed(self.solves) if s.message or not math.isnan(s.damped_radius))
+        return next((solve.step for solve in sought), None)
+
     def save(self, path: str | Path) -> None:
         """Write the timeline as one HTML page."""
         note = (
             "This is not an audit: only these figures are judged, by each solve's worst sample, "
             "and only at the steps where they were measured."
         )
+        if (last := self._last_radius_step()) is not None:
+            note += f" The last radius is of step {last:,}, of {self._clock.step + 1:,} that ran."
         if self.failure:
             note += f" Some solves may be missing, as {self.failure}."
         rows = [row._asdict() for rows in (self.solves, self.logged) for row in rows]
-        page = timeline_html(f"Training of {self._name}", rows, x="step", note=note)
+        page = timeline_html(
+            f"Training of {self._name}", rows, x="step", note=note, shortfall=self.shortfall
+        )
         write_atomically({Path(path): page})
 
     def state_dict(self) -> dict[str, list[list[Any]]]:

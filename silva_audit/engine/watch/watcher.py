@@ -77,6 +77,7 @@ class Watcher(Recorder):
         finally:
             self._safely(stack.close)
         self._safely(self._require_a_solve, _NO_CALL)
+        self._safely(self._judge.note_end)
 
     @property
     def is_active(self) -> bool:

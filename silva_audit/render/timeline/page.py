@@ -22,7 +22,9 @@ class Part(NamedTuple):
     charts: list[Chart]
 
 
-def timeline_html(title: str, rows: Sequence[Row], *, x: str, note: str = "") -> str:
+def timeline_html(
+    title: str, rows: Sequence[Row], *, x: str, note: str = "", shortfall: str = ""
+) -> str:
     """Return one offline page. `x` is the rows' key for the checkpoint's name or the step's number.
 
     A solve's row also has point, residual, damped_radius, iterations, verdict, max_residual and
@@ -34,6 +36,8 @@ def timeline_html(title: str, rows: Sequence[Row], *, x: str, note: str = "") ->
     - training, which tells training from validation, and accelerated, which is of the solver.
     - reached_fixed_point and stable: an audit's judgements. Without them the figures decide.
     - in_run: `False` for a checkpoint that comes neither before nor after the others.
+
+    `shortfall` says why the rows cannot vouch for the whole run, which then does not pass.
     """
     whole = Run(rows, x)
     stories = [Story(run) for run in _modes(whole)]
@@ -47,6 +51,9 @@ def timeline_html(title: str, rows: Sequence[Row], *, x: str, note: str = "") ->
         caption = f"Shown: {len(shown):,} of the {count(len(trouble), 'row')} that did not pass."
     verdicts = (verdict for verdict in (*TROUBLE, "pass") if len(whole.having(verdict)))
     outcome = next(verdicts, "skipped")
+    headline = _headline(whole, stories, outcome)
+    if shortfall and outcome == "pass":
+        outcome, headline = "inconclusive", shortfall
     return offline_page(
         "timeline.html.j2",
         [chart for part in parts for chart in part.charts],
@@ -54,7 +61,7 @@ def timeline_html(title: str, rows: Sequence[Row], *, x: str, note: str = "") ->
         note=note,
         x=x,
         outcome=outcome,
-        headline=_headline(whole, stories, outcome),
+        headline=headline,
         tallies=[_tally(story) for story in stories],
         parts=parts,
         spells=lambda run: spells(run)[:_TABLE_ROWS] if run.numbered else [],
