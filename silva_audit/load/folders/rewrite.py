@@ -88,5 +88,5 @@ def _distributed(saved: Any) -> dict[str, bytes]:
             return super().transform_object(write_item, object)
 
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        save(saved, checkpoint_id=folder, planner=Planner(), no_dist=True)
+        save(saved, checkpoint_id=folder, planner=Planner())
         return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
