@@ -14,7 +14,7 @@ import silva_networks as silva
 from silva_audit import AuditError, audit
 from tests import oracle
 from tests.audit.reading import complaints, finding, sound
-from tests.zoo.parts import AMPLE, hosted, identity, linear, matrix
+from tests.zoo.parts import AMPLE, hosted, identity, linear, matrix, require_torchscript
 
 
 def loader(*tensors, **options):
@@ -251,6 +251,7 @@ def test_each_graph_of_a_batch_is_one_sample(sizes):
 
 
 def test_graph_objects_and_streams_of_them():
+    require_torchscript()  # PyG 2.8 cannot be imported without it.
     data = pytest.importorskip("torch_geometric.data")
     layer, parts = graph_layer(), [graphs(size) for size in (4, 6, 3)]
     singles = [data.Data(x=g["x"], edge_index=g["edge_index"], y=torch.ones(1)) for g in parts]

@@ -33,11 +33,12 @@ def test_damping_and_a_state_in_parts():
 
 @pytest.mark.parametrize("build", [slow.Silva, slow.TorchDEQ, slow.Marked])
 def test_penalise_sees_each_kind_of_solve(build):
-    model, x = build(), slow.rows()
+    # In float32, two orders of summation differ by more than the comparison allows.
+    model, x = build().double(), slow.rows().double()
     with penalise(model) as penalty:
         output = model(x)
     assert torch.equal(output, model(x))
-    expected = convergence_penalty(model.transition(x), torch.zeros(len(x), slow.WIDTH), 4)
+    expected = convergence_penalty(model.transition(x), x.new_zeros(len(x), slow.WIDTH), 4)
     parameters = [p for name, p in model.named_parameters() if "head" not in name]
     assert expected > 1
     torch.testing.assert_close(penalty.value, expected)
