@@ -45,6 +45,11 @@ class WatchedSolve(NamedTuple):
     message: str
     """Why it has no radius, if one was due."""
 
+    @property
+    def was_due(self) -> bool:
+        """Whether a radius was sought for it, with or without success."""
+        return bool(self.message) or not math.isnan(self.damped_radius)
+
 
 class LoggedMetric(NamedTuple):
     """One value of the user's own, such as a loss or an accuracy."""
@@ -151,8 +156,7 @@ class Monitor:
 
     def _last_radius_step(self) -> int | None:
         """Return the last step at which a radius was due and sought, if there was one."""
-        sought = (s for s in reversed(self.solves) if s.message or not math.isnan(s.damped_radius))
-        return next((solve.step for solve in sought), None)
+        return next((solve.step for solve in reversed(self.solves) if solve.was_due), None)
 
     def save(self, path: str | Path) -> None:
         """Write the timeline as one HTML page."""
@@ -177,7 +181,7 @@ class Monitor:
         """
         firsts = {(s.point, s.training, s.verdict): s for s in reversed(self.solves)}
         kept = {id(solve) for solve in firsts.values()}
-        kept |= {id(s) for s in self.solves if s.message or not math.isnan(s.damped_radius)}
+        kept |= {id(solve) for solve in self.solves if solve.was_due}
         kept |= _thinned(self.solves, [(s.point, s.training) for s in self.solves])
         kept |= _thinned(self.logged, [(m.metric_name, m.training) for m in self.logged])
         return {
