@@ -25,6 +25,7 @@ from .dataflow.memory import rewritten_buffer
 from .dataflow.passes import Pass, Stage, Staging, plain_pass, recorded_pass, steered_pass
 from .dataflow.steering import Overwrite, Steerer
 from .equilibrium import Equilibrium, Key
+from .modes import has_plain_modes, noting_mode_reads
 from .own_code import definition_place, may_loop
 from .own_solver.attributes import set_attributes
 from .own_solver.base import Change
@@ -53,6 +54,8 @@ class ForwardPass:
     """How a pass that autograd recorded left the model, which its backward hooks rely on."""
     early_ends: Mapping[str, EarlyEnds] = field(default_factory=dict)
     """How to end each loop whose step changes after fewer rounds, by its place."""
+    ignores_mode: bool = False
+    """Whether it is known that its solves would be the very same in the other mode."""
     shortcuts: dict[tuple[Key, bool], Shortcut] = field(default_factory=dict)
     """What `Runner.steered_output` has recorded of this pass, to spare it further ones."""
     skipped_results: dict[Key, Any] = field(default_factory=dict)
@@ -123,7 +126,8 @@ class Runner:
         # A pass in train mode only looks for the solves that those in eval mode have found.
         is_recorded = self.finds_loops and may_loop(self.subject)
         is_recorded = is_recorded and (not train or bool(self._loop_places))
-        discovery = self._discover(call, train, tape, is_recorded)
+        with noting_mode_reads(self.subject) as mode_reads:
+            discovery = self._discover(call, train, tape, is_recorded)
         equilibria = sorted(discovery.equilibria, key=lambda each: (each.nested, each.time))
         loops, ending = list(discovery.loops), None
         if tape is not None:
@@ -159,6 +163,7 @@ class Runner:
             discovery.overwrites,
             ending,
             discovery.early_ends,
+            has_plain_modes(self.subject) and not mode_reads.may_bear_on(discovery.equilibria),
         )
 
     def run_plainly(self, call: Call, inside: Context) -> Pass:

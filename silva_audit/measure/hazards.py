@@ -1,13 +1,15 @@
 """Whether f is a function of the state alone: no randomness, and no memory.
 
 f is called repeatedly in eval mode and in train mode, while its results, buffers and parameters are
-watched. There are up to 100 calls for each batch, so rarer randomness can be missed.
+watched. There are up to 100 calls for each batch, so rarer randomness can be missed. A model
+that never reads its mode is tried in one mode only.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from torch import Tensor
 
+from ..capture.modes import noting_mode_reads
 from ..report.evidence import Hazard
 from ..report.record import Merge, largest
 from .measurement import Measurement, PointFields, Records
@@ -38,18 +40,43 @@ class Hazards(PointFields):
 
 def measure_hazards(probe: Probe, records: Records) -> Hazards:
     """Return the hazards of f in eval mode."""
-    return Hazards(hazards=_find_hazards(probe, "eval"))
+    return Hazards(hazards=probe.shared(_eval_trials).hazards)
 
 
 def measure_train_hazards(probe: Probe, records: Records) -> Hazards:
     """Return the hazards of f as a pass in train mode solves it."""
-    reruns = probe.require_reruns()
-    twin = reruns.in_training(probe.equilibrium, reruns.in_train_mode)
-    return Hazards(hazards=_find_hazards(probe.of(twin), "train"))
+    twin = in_train_mode(probe)
+    return Hazards(hazards=[] if twin is probe else _find_hazards(twin, "train"))
 
 
 HAZARDS = Measurement("hazards", measure_hazards, always=True)
 TRAIN_HAZARDS = Measurement("train_hazards", measure_train_hazards, runs_model=True)
+
+
+def in_train_mode(probe: Probe) -> Probe:
+    """Return the probe of the same solve in train mode: itself, if it is safe and the same."""
+    reruns = probe.require_reruns()
+    if reruns.original.ignores_mode:
+        trials = probe.shared(_eval_trials)
+        if trials.ignore_mode and not trials.hazards:
+            return probe
+    return probe.of(reruns.in_training(probe.equilibrium, reruns.in_train_mode))
+
+
+class _Trials(NamedTuple):
+    """The hazards that calls of f showed, and whether those calls are known to ignore the mode."""
+
+    hazards: list[Hazard]
+    ignore_mode: bool
+
+
+def _eval_trials(probe: Probe) -> _Trials:
+    """Return the trials of f in eval mode. They may reach a rare branch that the solve did not."""
+    if probe.reruns is None:
+        return _Trials(_find_hazards(probe, "eval"), ignore_mode=False)
+    with noting_mode_reads(probe.subject) as reads:
+        hazards = _find_hazards(probe, "eval")
+    return _Trials(hazards, ignore_mode=not reads.happened)
 
 
 def _find_hazards(probe: Probe, mode: Mode) -> list[Hazard]:

@@ -6,6 +6,7 @@ It is taken from one pass in train mode, and so from one draw of any dropout mas
 from ..report.evidence import TrainSolve
 from ..report.point import NOT_A_FUNCTION_IN_TRAINING
 from . import tolerances as tol
+from .hazards import in_train_mode
 from .measurement import Measurement, Records, Unmeasurable
 from .probe import Probe
 
@@ -15,9 +16,7 @@ def measure_train_solve(probe: Probe, records: Records) -> TrainSolve:
     hazards = records["train_hazards"].hazards
     if any(hazard.kind != "settling" for hazard in hazards):
         raise Unmeasurable(NOT_A_FUNCTION_IN_TRAINING)
-    reruns = probe.require_reruns()
-    equilibrium = reruns.in_training(probe.equilibrium, reruns.in_train_mode)
-    twin = probe.of(equilibrium)
+    twin = in_train_mode(probe)
     # Where f(z) is zero and z is not, all of the state is error.
     residual = twin.residuals(twin.returned).nan_to_num(float("nan"), 1.0)
     # A buffer that is still settling moves f from one call to the next.
@@ -26,7 +25,7 @@ def measure_train_solve(probe: Probe, records: Records) -> TrainSolve:
     return TrainSolve(
         samples=probe.indices,
         residual=residuals if len(residuals) > 1 else residuals * len(probe.indices),
-        iterations=equilibrium.solver.iterations,
+        iterations=twin.equilibrium.solver.iterations,
     )
 
 

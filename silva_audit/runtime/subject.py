@@ -24,6 +24,7 @@ class Subject:
         root: the model as a module. For a plain function, it gathers the modules that `holder`
             (by default the function itself) refers to.
         paths: each submodule's dotted path, by its `id`.
+        frozen: the modules that were in eval mode in a training model, and so stay in it.
         device: where the model is while it is borrowed, if that is one place.
     """
 
@@ -36,7 +37,7 @@ class Subject:
         self.paths = {
             id(module): path.replace("_orig_mod.", "") for path, module in self.root.named_modules()
         }
-        self._frozen = [m for m in self.root.modules() if self.root.training and not m.training]
+        self.frozen = [m for m in self.root.modules() if self.root.training and not m.training]
         self.device: torch.device | None = None
         self._borrows = 0
 
@@ -77,7 +78,7 @@ class Subject:
         """Undo the last pass. Modules that were frozen in a training model stay frozen."""
         self._snapshot.restore()
         self.root.train(train)
-        for module in self._frozen:
+        for module in self.frozen:
             module.training = False
 
     def has_its_parameters(self) -> bool:

@@ -1,0 +1,93 @@
+"""Whether some code runs in train mode just as it does in eval mode.
+
+`train()` only sets each module's `training` flag. Code that never reads one does the same in both
+modes, so it need not be run in both.
+"""
+
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from ..runtime.subject import Subject
+from .dataflow.calls import is_users
+from .equilibrium import Equilibrium
+from .recorder import active_recorder
+from .taps import defining_class
+
+_TORCHS_LAYERS = "torch.nn.modules."
+_DROPOUT_RATES: dict[type, str] = {
+    **dict.fromkeys((nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d), "p"),
+    **dict.fromkeys((nn.MultiheadAttention, nn.RNN, nn.GRU, nn.LSTM), "dropout"),
+}
+"""The layers whose mode only turns dropout on, with the attribute that holds its rate."""
+
+
+class ModeReads:
+    """Stands in for the `training` attribute of every module, and notes when it is first read."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._frozen = set(map(id, subject.frozen))
+        self._first = math.inf
+        """When a read first mattered, on the clock of a pass. At 0, it may bear on any solve."""
+
+    @property
+    def happened(self) -> bool:
+        """Whether anything might have gone otherwise in train mode."""
+        return self._first < math.inf
+
+    def may_bear_on(self, solves: Sequence[Equilibrium]) -> bool:
+        """Return whether one of a pass's solves might have gone otherwise in train mode."""
+        return any(
+            self.happened if solve.is_one_of_many else self._first <= solve.time for solve in solves
+        )
+
+    def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
+        if module is None or "training" not in vars(module):
+            raise AttributeError("training")
+        reader = sys._getframe(1)
+        rate = _DROPOUT_RATES.get(type(module))
+        drops_nothing = rate and getattr(module, rate) == 0 and not is_users(reader.f_code)
+        if not drops_nothing and id(module) not in self._frozen:
+            # One of torch's layers only changes what comes after it. Other code may go on solving.
+            is_a_layer = reader.f_globals.get("__name__", "").startswith(_TORCHS_LAYERS)
+            recorder = active_recorder()
+            self._first = min(self._first, recorder.now if recorder and is_a_layer else 0)
+        return vars(module)["training"]
+
+    def __set__(self, module: nn.Module, value: bool) -> None:
+        vars(module)["training"] = value
+
+    def __delete__(self, module: nn.Module) -> None:
+        del vars(module)["training"]
+
+
+def has_plain_modes(subject: Subject) -> bool:
+    """Return whether `train()` only sets flags, and `ModeReads` sees every read of those.
+
+    That is not so under TorchScript, or where a module has a `train` method of its own.
+    """
+    modules = list(subject.root.modules())
+    if any("train" in vars(module) for module in modules):
+        return False
+    return all(
+        not hasattr(kind, "training")
+        and defining_class(kind, "train") is nn.Module
+        and defining_class(kind, "__setattr__").__module__.startswith(_TORCHS_LAYERS)
+        for kind in set(map(type, modules))
+    )
+
+
+@contextmanager
+def noting_mode_reads(subject: Subject) -> Iterator[ModeReads]:
+    """Yield what notes the block's reads of any module's mode."""
+    reads = ModeReads(subject)
+    module: Any = nn.Module
+    module.training = reads
+    try:
+        yield reads
+    finally:
+        del module.training
