@@ -44,11 +44,19 @@ def take_measurements(
     gaps = [dict(task.known.gaps) for task in tasks]
     for position, measurement in enumerate(order):
         name = measurement.name
-        for k, task in enumerate(tasks):
-            if name not in task.wanted or name in records[k] or name in gaps[k]:
-                continue
+        due = [
+            (k, task.probe)
+            for k, task in enumerate(tasks)
+            if name in task.wanted and name not in records[k] and name not in gaps[k]
+        ]
+        if measurement.prepare and len(due) > 1:
+            with stages.timed(name, position / len(order)):
+                for k, probe in due:
+                    if records[k].keys() >= set(measurement.requires):
+                        attempt(probe, partial(measurement.prepare, probe))  # `take` says why not.
+        for k, probe in due:
             with stages.timed(name, (position + k / len(tasks)) / len(order)):
-                outcome = _take(measurement, task.probe, records[k], gaps[k], records[:k])
+                outcome = _take(measurement, probe, records[k], gaps[k], records[:k])
             if isinstance(outcome, Gap):
                 gaps[k][name] = outcome.reason
             else:

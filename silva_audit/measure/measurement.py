@@ -52,6 +52,8 @@ class Measurement(Plugin):
     """Whether it makes forward passes of its own. Such measurements are taken last."""
     presumes_equilibrium: bool = False
     """Whether a point of fixed depth goes without it, unless a rule that runs there needs it."""
+    prepare: Callable[[Probe], None] | None = None
+    """Runs at each point of a batch before `take` runs at any, so that they can share work."""
 
 
 class PointFields(Evidence):
