@@ -4,8 +4,10 @@ Some samples are pushed, and f(z) of the others must stay as it was. The pushes 
 samples. Where several declared batch axes prove to interact, the finest split that holds is taken.
 """
 
+import itertools
+import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from pydantic import Field
@@ -37,6 +39,14 @@ class Independence(PointFields):
     coupling: Annotated[Coupling | None, Merge(stronger_coupling)]
 
 
+class _Leak(NamedTuple):
+    """How far another sample's f(z) moved at `state`, in which the `changed` ones were pushed."""
+
+    size: float
+    state: Tensor
+    changed: Tensor
+
+
 def find_layout(probe: Probe, records: Mapping[str, Any]) -> Independence:
     """Return the first candidate layout in which changing some samples leaves the others alone."""
     layouts = probe.equilibrium.layouts
@@ -47,7 +57,7 @@ def find_layout(probe: Probe, records: Mapping[str, Any]) -> Independence:
             chosen, broken_promise = layout, None
             break
         if layout.promised and broken_promise is None:
-            broken_promise = leak
+            broken_promise = Coupling(size=leak.size, where=_blame(probe, layout, leak))
     if chosen.unit == "row" and chosen.samples.count == 1:
         coupling = None
     else:
@@ -70,33 +80,43 @@ def layout_of(equilibrium: Equilibrium, records: Mapping[str, Any]) -> Layout:
     return layouts[-1]
 
 
-def _leak(probe: Probe, layout: Layout) -> Coupling | None:
-    """Return how far some sample's f(z) moves when others are pushed, or `None` if none does.
+def pushed_sets(count: int) -> Tensor:
+    """Return the fewest sets of samples such that, for any i and j, one holds i and not j.
 
-    Any two indices differ in some bit, so splitting on each bit tries every pair of samples.
+    They are the rows of a mask, (sets, count). Each sample is in its own choice of half of the
+    sets, and no such choice lies within another (Sperner, 1928).
     """
+    sets = next(k for k in itertools.count() if math.comb(k, k // 2) >= count)
+    choices = list(itertools.combinations(range(sets), sets // 2))
+    # Choices that are evenly spaced put about half of the samples in each set.
+    spaced = [choices[i * len(choices) // count] for i in range(count)]
+    members = torch.tensor(spaced, dtype=torch.int64, device="cpu")
+    return torch.zeros(count, sets, dtype=torch.bool, device="cpu").scatter_(1, members, True).T
+
+
+def _leak(probe: Probe, layout: Layout) -> _Leak | None:
+    """Return the first push of some samples that moves another's f(z), or `None` if none does."""
     z, fz, samples = probe.z, probe.fz, layout.samples
     generator = torch.Generator().manual_seed(probe.targets.seed)
     # The push has a mean, so that it also shows through an average over many samples.
     push = (0.5 + torch.randn(z.shape, generator=generator, device="cpu")).to(z)
     pushed = z + push * samples.spread(typical_entry(z, samples)).to(z.dtype)
-    index, sizes = torch.arange(samples.count, device=z.device), samples.norms(fz)
-    for bit in range((samples.count - 1).bit_length()):
-        for side in (0, 1):
-            changed = (index >> bit) % 2 == side
-            other = torch.where(samples.spread(changed), pushed, z)
-            moved = ratio(samples.norms(probe.f(other) - fz), sizes)
-            size = moved.masked_fill(changed, 0).nan_to_num(0, 1).max().item()
-            if size > repeat_noise(z):
-                return Coupling(size=size, where=_blame(probe, layout, other, changed))
+    sizes = samples.norms(fz)
+    for changed in pushed_sets(samples.count).to(z.device):
+        other = torch.where(samples.spread(changed), pushed, z)
+        moved = ratio(samples.norms(probe.f(other) - fz), sizes)
+        size = moved.masked_fill(changed, 0).nan_to_num(0, 1).max().item()
+        if size > repeat_noise(z):
+            return _Leak(size, other, changed)
     return None
 
 
-def _blame(probe: Probe, layout: Layout, other: Tensor, changed: Tensor) -> str | None:
+def _blame(probe: Probe, layout: Layout, leak: _Leak) -> str | None:
     """Return the path of the module in which the unchanged rows first move."""
     if not probe.equilibrium.packing.native or layout.axis:
         return None
-    kept = ~layout.samples.spread(changed).expand_as(other).reshape(len(other), -1)[:, 0]
+    other = leak.state
+    kept = ~layout.samples.spread(leak.changed).expand_as(other).reshape(len(other), -1)[:, 0]
 
     def gap(a: Tensor, b: Tensor) -> float:
         by_row = a.shape == b.shape and a.shape[:1] == kept.shape
