@@ -75,8 +75,7 @@ class Jacobian:
         route: Route | Literal["auto"] = "auto",
         samples: Samples | None = None,
     ) -> None:
-        # f may overwrite its argument.
-        self._f: Map = lambda state: f(state.clone())
+        self._given_f = f
         self._samples = samples or Leading(z.shape, 0)
         self._jvp: Map | None = None
         self.products = 0
@@ -137,6 +136,10 @@ class Jacobian:
         allowed = self._allowed_gap(tolerances.COUPLING_IN_PRECISIONS)
         return not (gap > allowed * samples.norms(plain)).any()
 
+    def _f(self, z: Tensor) -> Tensor:
+        """Return f(z), and leave z as it is even if f overwrites its argument."""
+        return self._given_f(z.clone())
+
     def _allowed_gap(self, precisions: float) -> float:
         """Return the relative gap that a check puts down to rounding."""
         return min(precisions * self.precision, tolerances.LARGEST_RELATIVE_GAP)
@@ -152,7 +155,7 @@ class Jacobian:
                 self._f(self.z)
             self._vjp = lambda u: transposed(u, create_graph=False)[0]
         elif route == "autograd":
-            graph = call_with_graph(self._f, self.z)
+            graph = call_with_graph(self._given_f, self.z)
             self._vjp = pullback(*graph)
             # The same graph serves J v too, unless it holds a fused kernel.
             self._jvp_routes.insert(0, partial(_pushforward, *graph))
@@ -190,7 +193,7 @@ class Jacobian:
     def _double_backward(self) -> Map:
         """Return the map v -> J v, from a new graph of f without fused attention."""
         with plain_attention():
-            return _pushforward(*call_with_graph(self._f, self.z))
+            return _pushforward(*call_with_graph(self._given_f, self.z))
 
     @torch.no_grad()
     def _central_difference(self, v: Tensor) -> Tensor:
@@ -198,7 +201,8 @@ class Jacobian:
         samples = self._samples
         ratio = typical_entry(self.z, samples) / typical_entry(v, samples)
         step = samples.spread(difference_step(v.dtype) * ratio).to(v.dtype)
-        return (self._f(self.z + step * v) - self._f(self.z - step * v)) / (2 * step)
+        move = step * v
+        return (self._given_f(self.z + move) - self._given_f(self.z - move)) / (2 * step)
 
 
 class _CopyInferenceTensors(TorchFunctionMode):

@@ -4,7 +4,7 @@ They are compared in three directions, at up to four step sizes. An error below 
 the allowance and goes unnoticed, as does a larger one in half precision.
 """
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,18 @@ class AutodiffCheck(Evidence):
     agrees: Annotated[bool, Merge(min)]
 
 
+class _Trial(NamedTuple):
+    """What one central difference shows of each sample. The figures are per unit step."""
+
+    gap: Tensor
+    size: Tensor
+    """The size of J v."""
+    is_real: Tensor
+    """Whether the gap is beyond its allowance."""
+    acquits: Tensor
+    """Whether the gap is so small that a real one at another step size would fade to it."""
+
+
 def check_jacobian(probe: Probe, records: Records) -> AutodiffCheck:
     """Return how far u . (f(z + v) - f(z - v)) / 2 is from (J^T u) . v, for a few u and v.
 
@@ -36,26 +48,24 @@ def check_jacobian(probe: Probe, records: Records) -> AutodiffCheck:
     """
     samples, step = probe.samples, difference_step(probe.z.dtype)
     centre = probe.z + tol.KINK_CLEARANCE * step * probe.entry * probe.noise()
-    jacobian, value = Jacobian(probe.f, centre, probe.unchecked_jacobian.route), probe.f(centre)
-    cotangents = [probe.noise().sign() for _ in range(tol.COTANGENTS)]
-    pulled = [jacobian.vjp(u) for u in cotangents]
+    cotangents = [probe.noise().sign_() for _ in range(tol.COTANGENTS)]
+    # The graph is let go at once, so that the calls of f below can use its memory.
+    pulled = list(map(Jacobian(probe.f, centre, "autograd").vjp, cotangents))
+    value = probe.f(centre)
     rounding = torch.finfo(centre.dtype).eps / 2 * samples.norms(value)
 
-    def compare(v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the gap and the size of J v, both per unit step, and whether the gap is real."""
+    def compare(v: Tensor) -> _Trial:
         ahead, behind = centre + v, centre - v
-        up, down, moved = probe.f(ahead) - value, probe.f(behind) - value, (ahead - behind) / 2
-        slope = (up - down) / 2
+        up, down = probe.f(ahead) - value, probe.f(behind) - value
+        moved, slope = (ahead - behind).div_(2), (up - down).div_(2)
         claimed = torch.stack([samples.dots(row, moved) for row in pulled])
         seen = torch.stack([samples.dots(u, slope) for u in cotangents])
         gap, length = _rms(seen - claimed), samples.norms(moved)
         size = torch.maximum(samples.norms(slope), _rms(claimed))
-        allowance = (
-            tol.ALLOWED_BENDS * (samples.norms(up + down) / 2 + rounding)
-            + tol.ALLOWED_SLOPE_SHARE * size
-            + tol.ALLOWED_STEP_SHARE * length
-        )
-        return gap / length, size / length, gap > allowance
+        at_any_step = tol.ALLOWED_SLOPE_SHARE * size + tol.ALLOWED_STEP_SHARE * length
+        allowance = at_any_step + tol.ALLOWED_BENDS * (samples.norms(up + down) / 2 + rounding)
+        acquits = gap < at_any_step / tol.FADING_GAP
+        return _Trial(gap / length, size / length, gap > allowance, acquits)
 
     # The residual lies along the slowest modes, which a random direction hardly touches.
     residual = (probe.fz - probe.z).nan_to_num(0, 0, 0)
@@ -63,12 +73,15 @@ def check_jacobian(probe: Probe, records: Records) -> AutodiffCheck:
     mismatch, faulty_step = torch.zeros_like(rounding), None
     for direction in (probe.noise(), probe.noise(), slowest):
         v = step * probe.entry * direction
-        trials = [compare(v), compare(v / tol.STEP_RATIO)]
-        if not any(real.any() for _, _, real in trials):
+        trials = [compare(v)]
+        if trials[0].acquits.all():
+            continue
+        trials.append(compare(v / tol.STEP_RATIO))
+        if not any(trial.is_real.any() for trial in trials):
             continue
         others = [compare(tol.STEP_RATIO * v), compare(step * direction)]
-        least = torch.stack([gap for gap, _, _ in trials + others]).nan_to_num(torch.inf).amin(0)
-        for gap, size, real in trials:
+        least = torch.stack([trial.gap for trial in trials + others]).nan_to_num(torch.inf).amin(0)
+        for gap, size, real, _ in trials:
             fades = least < gap / tol.FADING_GAP
             confirmed = ratio(gap, size).clamp(max=1).masked_fill(~real | fades, 0)
             mismatch = torch.maximum(mismatch, confirmed)
