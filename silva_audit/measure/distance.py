@@ -2,6 +2,9 @@
 
 The distance is `|(I - J)^-1 r| / |f(z)|`, for `r = f(z) - z`. That holds to first order only, so it
 is taken for residuals up to 0.05. For a state in half precision, f is evaluated in float32.
+
+Above 10,000 elements a sample, a distance that can decide no verdict is taken to a few percent,
+unless the audit is thorough.
 """
 
 import math
@@ -11,6 +14,7 @@ from typing import Annotated, NamedTuple
 import torch
 from torch import Tensor
 
+from silva_networks.field import Map
 from silva_networks.krylov import resolvent
 from silva_networks.krylov.extents import sample_groups
 
@@ -18,7 +22,8 @@ from ..report.record import UNION, Merge, Number
 from . import tolerances as tol
 from .family import find_family, has_family, without_family
 from .measurement import Measurement, PointFields, Records
-from .probe import Probe, converged, filled, ratio
+from .probe import Probe, converged, filled, ratio, trusts_autodiff
+from .secants import Secants
 
 
 class Distances(PointFields):
@@ -51,8 +56,14 @@ def measure_distance(probe: Probe, records: Records) -> Distances:
     """
     reach = max(tol.DISTANCE_REACH, probe.targets.residual)
     near = filled(records["residual"].residual, math.inf) <= reach
-    step, is_solved = _newton_step(without_family(probe, records).wide, records, near)
-    distance = ratio(probe.samples.norms(step), probe.scale).cpu().masked_fill(~is_solved, math.nan)
+    is_slow = bool((_margins(probe, records) < tol.SLOW_MARGIN).any())
+    roughly = probe.is_coarse and trusts_autodiff(records) and not is_slow
+    distance = _distances(probe, records, near, roughly)
+    if roughly:
+        is_far = distance > tol.ROUGH_DISTANCE_IN_TARGETS * probe.targets.residual
+        is_open = (near & distance.isnan()) | (is_far & converged(probe, records).cpu())
+        if is_open.any():
+            distance = torch.where(is_open, _distances(probe, records, is_open), distance)
     unmeasured = {}
     if distance[near].isnan().any():
         unmeasured["distance"] = "I - J is singular, or too nearly so for GMRES"
@@ -95,15 +106,29 @@ def _margins(probe: Probe, records: Records) -> Tensor:
     return (1 - filled(probe.values(records["damped_radius"], "damped_radius"), 0.0)).abs()
 
 
-def _newton_step(probe: Probe, records: Records, wanted: Tensor) -> tuple[Tensor, Tensor]:
+def _distances(probe: Probe, records: Records, wanted: Tensor, roughly: bool = False) -> Tensor:
+    """Return the relative length of each Newton step, or NaN for a sample that has none."""
+    step, is_solved = _newton_step(without_family(probe, records).wide, records, wanted, roughly)
+    return ratio(probe.samples.norms(step), probe.scale).cpu().masked_fill(~is_solved, math.nan)
+
+
+def _newton_step(
+    probe: Probe, records: Records, wanted: Tensor, roughly: bool = False
+) -> tuple[Tensor, Tensor]:
     """Return (I - J)^-1 r, and which of the `wanted` samples GMRES solved. The others get zeros."""
     samples, device, memory = probe.samples, probe.z.device, probe.targets.memory
     step, is_solved = torch.zeros_like(probe.z), torch.zeros_like(wanted)
     if not wanted.any():
         return step, is_solved
     jacobian, residual = probe.jacobian(records), (probe.fz - probe.z).nan_to_num(0, 0, 0)
-    rtol = min(tol.DISTANCE_RTOL, tol.DISTANCE_MARGIN_SHARE * _margins(probe, records).min().item())
+    margin = _margins(probe, records).min().item()
+    rtol = min(tol.DISTANCE_RTOL, tol.DISTANCE_MARGIN_SHARE * margin)
     rtol = max(rtol, tol.DISTANCE_ABOVE_PRECISION * jacobian.precision)
+    product: Map = jacobian.jvp
+    budget, precision = tol.DISTANCE_PRODUCTS, 0.0
+    if roughly:
+        product = Secants(probe, min(tol.SECANT_GAP, tol.SECANT_MARGIN_SHARE * margin))
+        budget, precision = tol.DISTANCE_SECANTS, tol.SECANT_PRECISION
     groups = sample_groups(
         samples.sizes,
         wanted.nonzero().flatten(),
@@ -112,8 +137,10 @@ def _newton_step(probe: Probe, records: Records, wanted: Tensor) -> tuple[Tensor
     )
     for group in groups:
         part = samples if len(group) == samples.count else samples.take(group.to(device))
-        solved = resolvent(jacobian.jvp, residual, part, rtol, tol.DISTANCE_PRODUCTS, memory)
+        solved = resolvent(product, residual, part, rtol, budget, memory, precision)
         assert solved.relative is not None
+        if roughly and solved.iterations >= budget:  # What is left may lie along a slow mode.
+            break
         reached = solved.relative <= max(tol.DISTANCE_ACCEPTED, rtol)
         step += torch.where(part.spread(reached), solved.x, 0)
         is_solved[group] = reached.cpu()

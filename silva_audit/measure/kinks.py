@@ -12,7 +12,8 @@ from silva_networks.jacobian import difference_step, typical_entry
 
 from ..report.evidence import Kinks
 from . import tolerances as tol
-from .family import without_family
+from .apart import measured_alone
+from .family import has_family, without_family
 from .measurement import Measurement, Records
 from .probe import Probe, converged, ratio
 
@@ -26,17 +27,13 @@ def measure_kinks(probe: Probe, records: Records) -> Kinks:
     probe, target = without_family(probe, records), probe.targets.radius
     size, noise = difference_step(probe.z.dtype) * probe.entry, probe.noise()
     kinked = converged(probe, records) & _is_on_kink(probe, size * noise)
-    if not kinked.any():
+    if not kinked.any() or (not has_family(probe, records) and _decays_alone(probe, kinked, noise)):
         return Kinks(samples=[], growth=[])
-
-    def through_f(size: Tensor) -> Map:
-        return lambda v: (probe.f(probe.z + size * v) - probe.fz) / size
-
     margin, growth = 1 + tol.KINK_MARGIN * probe.alpha, torch.zeros_like(probe.scale)
-    for start in (noise, -noise, noise.abs()):
-        rate = _rate(probe, through_f(size), start, kinked)
+    for start in _starts(noise):
+        rate = _rate(probe, _through_f(probe, size), start, kinked)
         if (growing := rate >= target).any():
-            finer = _rate(probe, through_f(size / tol.STEP_RATIO), start, growing)
+            finer = _rate(probe, _through_f(probe, size / tol.STEP_RATIO), start, growing)
             rate = torch.minimum(rate, finer)
             explained = rate <= margin * _rate(probe, probe.jacobian(records).jvp, start, growing)
             growth = torch.maximum(growth, rate.masked_fill(explained | (rate < target), 0))
@@ -65,6 +62,35 @@ def _is_on_kink(probe: Probe, v: Tensor) -> Tensor:
     expected = wide / tol.STEP_RATIO
     rounding = tol.KINK_ABOVE_ROUNDING * torch.finfo(v.dtype).eps * probe.samples.norms(probe.fz)
     return (narrow > expected / 2) & (narrow < 2 * expected) & (narrow > rounding)
+
+
+def _decays_alone(probe: Probe, kinked: Tensor, noise: Tensor) -> bool:
+    """Return whether no disturbance grows in the `kinked` samples, if they are few enough to part.
+
+    Among very many ReLUs, some sample has one at its kink by chance.
+    """
+    rows = kinked.nonzero().flatten()
+    solves = probe.reruns.original.equilibria if probe.reruns else ()
+    steps = sum(each.solver.iterations or tol.KINK_CALLS for each in solves)
+    if len(rows) * (steps + tol.KINK_CALLS) > tol.KINK_APART_SHARE * tol.KINK_CALLS * len(kinked):
+        return False
+
+    def decays(twin: Probe) -> bool:
+        slope = _through_f(twin, difference_step(twin.z.dtype) * twin.entry)
+        starts = _starts(twin.samples.join(probe.samples.split(noise)[rows]))
+        rates = (_rate(twin, slope, start, kinked[rows]) for start in starts)
+        return all((rate < probe.targets.radius).all() for rate in rates)
+
+    return bool(measured_alone(probe, rows, decays))
+
+
+def _starts(noise: Tensor) -> tuple[Tensor, ...]:
+    return noise, -noise, noise.abs()
+
+
+def _through_f(probe: Probe, size: Tensor) -> Map:
+    """Return the map from a disturbance of the state to that of f, both in units of `size`."""
+    return lambda v: (probe.f(probe.z + size * v) - probe.fz).div_(size)
 
 
 def _rate(probe: Probe, slope: Map, v: Tensor, wanted: Tensor) -> Tensor:

@@ -80,8 +80,13 @@ class Pieces:
 
     def sums(self, values: Tensor, owners: Tensor) -> Tensor:
         """Return each sample's sum of `values`, whose samples are `owners`, in float64."""
-        sums = values.new_zeros(self._layout.samples.count, dtype=widest_dtype(values))
-        return sums.index_add_(0, owners.flatten(), widened(values.flatten()))
+        values = widened(values)
+        # Along an axis that was only expanded, the sample stays the same.
+        if within := [axis for axis in range(owners.ndim) if owners.stride(axis) == 0]:
+            values = values.sum(within)
+            owners = owners[tuple(0 if a in within else slice(None) for a in range(owners.ndim))]
+        sums = values.new_zeros(self._layout.samples.count)
+        return sums.index_add_(0, owners.flatten(), values.flatten())
 
     def maxima(self, values: Tensor, owners: Tensor) -> Tensor:
         """Return each sample's largest of `values`, which are not negative."""

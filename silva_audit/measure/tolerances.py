@@ -96,6 +96,17 @@ FADING_GAP = 3
 DERIVATIVE_BLAME_FLOOR = 0.01
 DERIVATIVE_BLAME_GAIN = 3
 
+# --- Secants in place of J v ---
+
+# Their error as a share of |v|, most of which comes from the kinks that a step crosses.
+SECANT_PRECISION = 0.03
+# They are given up at a gap of five times that, which so small an error does not reach by chance,
+SECANT_GAP = 0.15
+# or at this share of the gap between the radius and 1, as a distance is inverse to that gap.
+SECANT_MARGIN_SHARE = 0.5
+# No entry moves by more than this many steps, however few entries the direction has.
+SECANT_PEAK = 10
+
 # --- Spectra ---
 
 # The precision of a radius that only guides a search or a hint, or that `watch` takes.
@@ -130,6 +141,10 @@ DISTANCE_ABOVE_PRECISION = 10
 # Its most products, and the relative residual up to which its answer still counts.
 DISTANCE_PRODUCTS = 500
 DISTANCE_ACCEPTED = 0.1
+# Secants get this many products, after which exact ones start over. So they do for a converged
+# sample that seems further than this many `max-residual`, a fifth of the way to the rule's limit.
+DISTANCE_SECANTS = 30
+ROUGH_DISTANCE_IN_TARGETS = 2
 # Samples are grouped so that each has room for a basis of 20 float32 vectors.
 DISTANCE_BYTES_PER_ELEMENT = 20 * 4
 
@@ -195,6 +210,10 @@ DRIFT_JITTER = 1e-4
 # A disturbance is followed for this many steps, or until it has shrunk to this share.
 KINK_STEPS = 40
 KINK_DIED_OUT = 1e-3
+# The three disturbances take about this many calls of f in all. Samples are taken apart from their
+# batch if a pass and those calls on their rows take at most this share of the work.
+KINK_CALLS = 40
+KINK_APART_SHARE = 1 / 2
 # Growth through f counts as J's own if it is within this share of it, times alpha.
 KINK_MARGIN = 0.01
 # A second difference counts as a bend only above this many eps of |f(z)|.
@@ -205,6 +224,10 @@ JUMP_REACH = 1e-2
 JUMP_LINES = 2
 # The halvings of each line. They leave a kink's second difference at 1e-5, below SMALLEST_JUMP.
 JUMP_HALVINGS = 11
+# A line is left early where f is straight to this share of the least jump that is reported,
+STRAIGHT_SHARE = 1 / 4
+# also at this share of an interval. It is the golden section, which even stairs cannot keep to.
+OFF_GRID = 0.382
 # The least jump that is reported, and the same in eps for half precision.
 SMALLEST_JUMP = 1e-4
 SMALLEST_JUMP_EPS = 30

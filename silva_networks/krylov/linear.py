@@ -77,7 +77,13 @@ def gmres(
 
 
 def resolvent(
-    product: Map, b: Tensor, samples: Samples, rtol: float, max_iter: int, memory: int = MEMORY
+    product: Map,
+    b: Tensor,
+    samples: Samples,
+    rtol: float,
+    max_iter: int,
+    memory: int = MEMORY,
+    precision: float = 0.0,
 ) -> LinearSolveResult:
     """Return the solution of (I - A) x = b for each sample, by restarted GMRES.
 
@@ -89,9 +95,10 @@ def resolvent(
         rtol: Each sample's residual is brought to rtol |b|, unless rounding is larger.
         max_iter: The most Arnoldi steps, over all restarts.
         memory: About how many bytes the basis may take.
+        precision: The relative error of `product`, if that is more than rounding.
     """
     restart = tolerances.RESTART_LENGTH
-    return _solve(product, b, samples, rtol, max_iter, restart, memory, shifted=True)
+    return _solve(product, b, samples, rtol, max_iter, restart, memory, True, precision)
 
 
 @torch.no_grad()
@@ -104,6 +111,7 @@ def _solve(
     restart: int,
     memory: int,
     shifted: bool,
+    precision: float = 0.0,
 ) -> LinearSolveResult:
     """Return the solution of A x = b, or of (I - A) x = b if `shifted`, in cycles of `restart`.
 
@@ -113,7 +121,7 @@ def _solve(
     """
     work = torch.promote_types(b.dtype, torch.float32)
     eps = torch.finfo(b.dtype).eps
-    rounding = tolerances.RESIDUAL_NOISE_IN_EPS * eps if b.dtype == work else eps
+    rounding = max(precision, tolerances.RESIDUAL_NOISE_IN_EPS * eps if b.dtype == work else eps)
 
     def operator(rows: Tensor) -> Tensor:
         return samples.split(product(samples.join(rows).to(b.dtype))).to(work)

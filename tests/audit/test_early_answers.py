@@ -1,0 +1,111 @@
+"""Checks that stop once their answer is known, and the faults that must not slip through that."""
+
+import pytest
+import torch
+from torch import nn
+
+from silva_audit import audit, audit_fixed_point
+from silva_audit.measure import tolerances as tol
+from silva_audit.measure.coupling import pushed_sets
+from silva_audit.measure.probe import Probe
+from silva_networks import SolverConfig, fixed_point
+from tests import oracle
+
+from .reading import finding
+
+WIDTH, ROWS = 10_240, 8
+CONFIG = SolverConfig("picard", max_iter=60, tol=1e-5, stop_mode="relative")
+
+
+def judged(rule, f, z0, config=CONFIG):
+    report = audit_fixed_point(f, z0, config, select=[rule])
+    return finding(report, rule), report.points[0]
+
+
+@pytest.mark.parametrize(("count", "sets"), [(2, 2), (3, 3), (7, 5), (20, 6), (21, 7), (256, 11)])
+def test_each_sample_is_pushed_while_any_other_is_left_alone(count, sets):
+    pushed = pushed_sets(count).float()
+    times = pushed.T @ (1 - pushed)
+    assert len(pushed) == sets
+    assert torch.equal(times == 0, torch.eye(count, dtype=torch.bool))
+
+
+@pytest.mark.parametrize(("share", "status"), [(0.0, "pass"), (0.005, "fail")])
+def test_a_slightly_wrong_derivative_of_a_smooth_map_is_found(share, status):
+    x = torch.randn(4, 64)
+
+    def f(z):
+        return torch.tanh(0.8 * torch.lerp(z, z.detach(), share) + 0.2 * x)
+
+    assert judged("wrong-jacobian", f, torch.zeros_like(x))[0].status == status
+
+
+class Kinked(nn.Module):
+    """Each entry with a gain rests on the kink of a ReLU. `alone` scales that in other batches."""
+
+    def __init__(self, alone=1.0):
+        super().__init__()
+        self.alone = alone
+
+    def forward(self, gains):
+        slopes = gains * (1 if len(gains) == ROWS else self.alone)
+        push, start = (gains == 0).float(), torch.zeros_like(gains)
+        return fixed_point(lambda z: slopes * z.relu() + push, start, CONFIG, batch_dims=1).z
+
+
+@pytest.mark.parametrize(
+    ("gain", "alone", "failed"), [(0.5, 1.0, []), (1.5, 1.0, [5]), (1.5, 0.3, [5])]
+)
+def test_a_kink_in_one_row_is_followed_on_that_row_as_it_is_in_the_batch(gain, alone, failed):
+    model, gains, rows = Kinked(alone), torch.zeros(ROWS, WIDTH), []
+    gains[5, :20] = gain
+    model.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
+    report = audit(model, gains, select=["unstable"], effort="quick")
+    assert 1 in rows
+    assert finding(report, "unstable").samples == failed
+    assert report.verdict == ("fail" if failed else "pass")
+
+
+@pytest.mark.parametrize(
+    ("activation", "offset", "scale"),
+    [(torch.tanh, 0, 1), (torch.relu, 0, 1), (torch.tanh, 10, 0.005)],
+    ids=["smooth", "kinked", "bent within a step"],
+)
+def test_the_distance_of_a_large_sample(activation, offset, scale):
+    weight, x = 0.8 * nn.init.orthogonal_(torch.empty(32, 32)), 0.3 * torch.randn(2, 320, 32)
+
+    def f(z):
+        return offset + scale * activation((z - offset) / scale @ weight.to(z) + x.to(z))
+
+    start, config = torch.full_like(x, offset), SolverConfig("picard", max_iter=10, tol=1e-12)
+    z = fixed_point(f, start, config).z.double()
+    expected = (z - oracle.settle(f, z)).flatten(1).norm(dim=1) / z.flatten(1).norm(dim=1)
+    _, point = judged("not-converged", f, start, config)
+    assert point.distance == pytest.approx(expected.tolist(), rel=0.05)
+
+
+def test_a_residual_that_grows_along_a_chain_is_far_in_a_large_sample():
+    """Each of 24 entries takes 1.6 times the one before. Only the first has a residual."""
+    links = torch.zeros(1, WIDTH)
+    links[:, 1:24] = 1.6
+    start = torch.ones(1, WIDTH)
+    start[:, :24] += 1e-4 * 1.6 ** torch.arange(24)
+    config = SolverConfig("picard", tol=1e-3, stop_mode="relative")
+    found, point = judged(
+        "far-from-equilibrium", lambda z: 1 + links * (z.roll(1) - 1), start, config
+    )
+    assert found.status == "fail"
+    assert point.distance == pytest.approx([float((start - 1).norm() / start.norm())], rel=0.02)
+
+
+def test_even_stairs_that_every_second_difference_misses_are_jumps(monkeypatch):
+    """The points of the first halving lie two steps apart, each in the middle of a step."""
+    monkeypatch.setattr(Probe, "noise", lambda probe: torch.ones_like(probe.z))
+    step = tol.JUMP_REACH / 4
+
+    def f(z):
+        return 1 + 0.5 * step * ((z - 1) / step).round()
+
+    found, point = judged("discontinuous-transition", f, torch.ones(1, 2))
+    assert found.status == "warn"
+    assert point.jumps.size == pytest.approx([0.5 * step], rel=1e-2)
