@@ -31,6 +31,7 @@ from .tolerances import LARGEST_ALPHA
 from .trace import Trace
 
 State = TypeVar("State")
+Amendment = Callable[[Tensor], Tensor]
 _listening: ContextVar[tuple["Recorder", ...]] = ContextVar("recorders", default=())
 
 
@@ -39,13 +40,20 @@ class Steering:
     """What a pass does otherwise than the model would, by the key of each solve."""
 
     states: Mapping[Key, Tensor] = field(default_factory=dict)
-    """The states to return in place of the solver's own. With any, the pass records no solve."""
+    """The states to return in place of the solver's own."""
     changes: Mapping[Key, Change] = field(default_factory=dict)
     """Other settings to solve with, where an adapter runs the solver."""
     write: Callable[[Tensor, int], None] | None = None
     """Fills a marked state's tensor with the part at that position, for a `Tail` to see."""
     results: dict[Key, Any] = field(default_factory=dict)
     """Where an adapter may keep its result for one of the `states`, for later steered passes."""
+    amendments: Mapping[Key, Amendment] = field(default_factory=dict)
+    """For solves that an adapter runs: what to return, given the state that the solver ends on."""
+
+    @property
+    def is_steered(self) -> bool:
+        """Whether some solve ends on another state. Then the pass records none."""
+        return bool(self.states or self.amendments)
 
 
 class Operations(Protocol):
@@ -165,7 +173,7 @@ class Recorder:
             solve, key = ended(), self._next_declared_key(source)
             if self.operations:
                 self.operations.note_mark(tree_leaves(z))
-            if self.steering.states:
+            if self.steering.is_steered:
                 self.pass_over(key)
                 if key in self.steering.states:
                     self._overwrite(z, solve.packing.unpack(self.steering.states[key]))

@@ -29,7 +29,7 @@ from .modes import has_plain_modes, noting_mode_reads
 from .own_code import definition_place, may_loop
 from .own_solver.attributes import set_attributes
 from .own_solver.base import Change
-from .recorder import Recorder, Steering
+from .recorder import Amendment, Recorder, Steering
 from .tail import Shortcut, Tail
 
 Context = AbstractContextManager[object]
@@ -219,6 +219,27 @@ class Runner:
             done = plain_pass(staging)
         if done.error is not None:
             raise _forward_failure(like.call, done.error)
+        return done.output
+
+    def amended_output(
+        self, like: ForwardPass, amendments: Mapping[Key, Amendment], rows: Tensor | None = None
+    ) -> Any:
+        """Return the output of the eval pass `like`, with the results of adapters' solves amended.
+
+        With `rows`, the model runs on those rows of the inputs, which must be the states' too.
+        """
+        first = next(each for each in like.equilibria if each.key in amendments)
+        states = {
+            each.key: each.z if rows is None else each.z[rows.to(each.z.device)]
+            for each in like.equilibria
+            if _is_skippable(each, first)
+        }
+        call = like.call if rows is None else like.call.take(rows)
+        steering = Steering(states, self.changes, amendments=amendments)
+        grad = False in self._needs_grad
+        done = plain_pass(partial(self._stage, call, False, grad, None, steering))
+        if done.error is not None:
+            raise _forward_failure(call, done.error)
         return done.output
 
     def output_after(self, like: ForwardPass, place: str, rounds: int) -> Any:

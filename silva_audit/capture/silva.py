@@ -107,7 +107,7 @@ def _capture(recorder: Recorder, problem: Problem) -> SolverResult:
     config = problem.config
     if key in steering.changes:
         config = replace(config, **steering.changes[key])
-    if steering.states:
+    if steering.is_steered:
         recorder.pass_over(key)
         return _steered(replace(problem, config=config), steering, key)
     packing = Packing(problem.z0)
@@ -154,6 +154,11 @@ class _Steered(NamedTuple):
 
 def _steered(problem: Problem, steering: Steering, key: Key) -> SolverResult:
     """Return the result of a solve that is not recorded, and ends at once on any state given."""
+    if key in steering.amendments:
+        solved = problem.run()
+        z = steering.amendments[key](solved.z)
+        problem.f(z.clone())
+        return replace(solved, z=z)
     state = steering.states.get(key)
     if state is None:
         return problem.run()

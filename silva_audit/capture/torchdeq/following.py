@@ -44,7 +44,7 @@ class Follower:
         recorder, self._solver = self._recorder, self._core.f_solver
         while isinstance(self._solver, RecordingSolver):
             self._solver = self._solver.solver
-        if recorder.steering.states:
+        if recorder.steering.is_steered:
             return self._run_steered(partial(forward, *args, **kwargs))
         self._solver_kwargs = solver_kwargs_of(args, kwargs)
         backward_info: dict[str, Any] = {}
@@ -74,9 +74,12 @@ class Follower:
 
         def solve(func: Any, x0: Any, **options: Any) -> Any:
             solver, options = changed_call(self._solver, options, self._change(key))
-            if key not in recorder.steering.states:
+            state, packing = recorder.steering.states.get(key), Packing(x0)
+            if amend := recorder.steering.amendments.get(key):
+                state = amend(packing.pack(solver(func, x0=x0, **options)[0]))
+            if state is None:
                 return solver(func, x0=x0, **options)
-            z = Packing(x0).unpack(recorder.steering.states[key].clone())
+            z = packing.unpack(state.clone())
             func(z.clone())  # The model may go on to read what f leaves behind.
             options["max_iter"] = 1
             _, trajectory, info = solver(lambda state, tau=1.0: state, x0=z.clone(), **options)
