@@ -39,28 +39,35 @@ class Retirement:
     """Watches the rows of one solve, and takes the solve over once enough have settled.
 
     Attributes:
-        order: The rows in the order in which they settled, once `solve_the_rest` has run.
+        order: The rows in the order in which they were left out, once `solve_the_rest` has run.
     """
 
     def __init__(self, f: Rowwise, z0: Tensor, config: SolverConfig) -> None:
         self._f, self._config, self._width = f, config, z0[0].numel()
         self._floor = rounding_floor(z0.dtype)
-        self._start = vector_norm(z0.reshape(len(z0), -1), dim=1)
+        self._start = self._row_norms(z0)
         self._starts_at_zero = not self._start.any()
         self.order: Tensor | None = None
 
+    def _row_norms(self, state: Tensor) -> Tensor:
+        norms: Tensor = vector_norm(
+            state if state.ndim == 2 else state.reshape(-1, self._width), dim=1
+        )
+        return norms
+
     def is_due(self, fz: Tensor, residual: Tensor) -> bool:
         """Return whether so many of these rows have settled that it pays to leave them out."""
-        self._norms = vector_norm(residual.reshape(-1, self._width), dim=1)
-        self._sizes = vector_norm(fz.reshape(-1, self._width), dim=1)
+        self._norms, self._sizes = self._row_norms(residual), self._row_norms(fz)
         wanted = wanted_residuals(self._sizes, self._config)
         # A row that is not finite has an excess of NaN, so it goes on, and holds no other up.
         self._excess = torch.sub(self._norms, wanted, alpha=tolerances.RETIRING_MARGIN)
         self._settled = self._excess <= 0
-        count = int(self._settled.count_nonzero())
-        least = max(tolerances.RETIRING_SHARE * len(fz), tolerances.LEAST_RETIRED / self._width)
+        rows = fz.shape[0]
+        self._unsettled = rows - int(self._settled.count_nonzero())
+        left_out = rows - _rows_to_keep(rows, self._unsettled)
+        pays = self._unsettled > 0 and left_out * self._width >= tolerances.LEAST_RETIRED
         # A forward-mode tangent, like a gradient, may still be growing when its state has settled.
-        return least <= count < len(fz) and unpack_dual(fz).tangent is None
+        return pays and unpack_dual(fz).tangent is None
 
     def solve_the_rest(
         self, z: Tensor, following: Tensor, update: Update, progress: Progress
@@ -74,16 +81,18 @@ class Retirement:
         retired_square, due, stalled = 0.0, True, False
         transition: Map
         while True:
-            if due:
-                whole.index_copy_(0, rows, z)
-                retired.append(rows[self._settled])
-                retired_square += self._norms[self._settled].square().sum().item()
-                kept = (~self._settled).nonzero().squeeze(1)
-                rows, following, update = rows[kept], following[kept], update.take(kept)
-                transition = CheckedTransition(self._f.on_rows(rows), following)
-            elif update.accelerated and self._settled.any():
+            if update.accelerated and self._unsettled < len(rows):
                 # Extrapolating from rounding noise would unsettle the rows that are done.
-                following = torch.where(Leading(z.shape, 1).spread(self._settled), z, following)
+                settled = self._settled.nonzero().squeeze(1)
+                following = following.index_copy(0, settled, z.index_select(0, settled))
+            if due:
+                kept, done = self._divided()
+                retired.append(rows.index_select(0, done))
+                whole.index_copy_(0, retired[-1], z.index_select(0, done))
+                retired_square += self._norms.index_select(0, done).square().sum().item()
+                rows, following = rows.index_select(0, kept), following.index_select(0, kept)
+                update = update.take(kept)
+                transition = CheckedTransition(self._f.on_rows(rows), following)
             z = following
             if len(progress.residuals) == self._config.max_iter:
                 break
@@ -99,6 +108,12 @@ class Retirement:
         self.order = torch.cat([*retired, rows])
         return whole.index_copy_(0, rows, z)
 
+    def _divided(self) -> tuple[Tensor, Tensor]:
+        """Return which of the present rows go on, and which are left out."""
+        unsettled_first = self._settled.argsort(stable=True)
+        count = _rows_to_keep(len(unsettled_first), self._unsettled)
+        return unsettled_first[:count], unsettled_first[count:]
+
     def _any_unfinished(self, rows: Tensor) -> bool:
         """Return whether one of `rows` is above its tolerance, for all that can be told here."""
         unfinished = self._excess > 0
@@ -106,3 +121,14 @@ class Retirement:
             # A row that may be going to zero has another scale, which the main loop knows.
             unfinished &= self._sizes >= tolerances.SHRUNK_SHARE * self._start[rows]
         return bool(unfinished.any())
+
+
+def _rows_to_keep(rows: int, unsettled: int) -> int:
+    """Return `rows`, less `RETIRING_SHARE` of them as often as that leaves out no unsettled one.
+
+    So every batch of one size goes through the same few sizes. oneDNN and cuDNN build a kernel for
+    each new size, which takes as long as several steps.
+    """
+    while (fewer := int(rows * (1 - tolerances.RETIRING_SHARE))) >= max(unsettled, 1):
+        rows = fewer
+    return rows
