@@ -26,6 +26,9 @@ class GraphBranch(nn.Module):
     pools: ClassVar[bool] = False
     """Whether the branch joins all the rows of a graph, with no need for edges."""
 
+    only_calls_prepared: ClassVar[bool] = False
+    """Whether a solve may call that map in the module's place. A subclass does not inherit it."""
+
     prepare: Callable[..., Map]
 
 

@@ -1,65 +1,83 @@
-"""A transition whose plain modules are called directly, for the length of one solve.
+"""A transition whose plain modules are replaced by `stages`, for the length of one solve.
 
-On a small state, calling a module costs as much as its arithmetic. A Linear also transposes its
-weight at every step, and autograd undoes each transpose. The values are the same, bit for bit.
+On a small state, calling a module costs as much as its arithmetic. The values there are the same,
+bit for bit. A large state gets the quicker `kernels`, and the same values to rounding.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.nn import functional
 
-from .field import Field, Map, Term, chained
+from . import stages, tolerances
+from .field import Chain, Field, Map, Term, chained
 from .independence import runs_as_written
 
-_ONLY_THEIR_FORWARD = (nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.LayerNorm, nn.Identity)
+_ACTIVATIONS = (
+    (nn.ReLU, torch.relu, stages.RELU),
+    (nn.Sigmoid, torch.sigmoid, stages.SIGMOID),
+    (nn.SiLU, functional.silu, stages.SILU),
+    (nn.GELU, functional.gelu, stages.GELU),
+)
 
 
 def with_direct_calls(field: Field) -> Field:
     """Return the same map, but one that no later hook, weight or change of grad mode reaches."""
-    if field.stimulus.ndim != 2:
+    stimulus = field.stimulus
+    if stimulus.ndim != 2:
         return field
-    return replace(
-        field,
-        activation=field.activation and _direct_term(field.activation),
-        branches=[_direct_term(branch) for branch in field.branches],
-        outer=[_direct_term(stage) for stage in field.outer],
-    )
+    is_large = stimulus.is_cpu and stimulus.numel() >= tolerances.LEAST_ONEDNN_TANH
+
+    def direct(term: Term) -> Term:
+        calls = list(_direct_calls(term.call, is_large))
+        return Term(term.role, term.path, term.sources, chained(calls))
+
+    activation = field.activation and direct(field.activation)
+    branches, outer = list(map(direct, field.branches)), list(map(direct, field.outer))
+    return type(field)(field.encoder, stimulus, activation, branches, outer)
 
 
-def _direct_term(term: Term) -> Term:
-    """Return the term with its modules called directly, if all are plain, or else as it is."""
-    if term.call is not term.bare_call:
-        return term
-    calls = [call for source in term.sources for call in _direct_calls(source)]
-    known = [call for call in calls if call is not None]
-    if not known or len(known) < len(calls):
-        return term
-    return replace(term, call=chained(known))
+def _direct_calls(call: Any, is_large: bool) -> Iterator[Map]:
+    """Yield the calls that `call` makes, in order, and in place of each plain one its stage."""
+    kind = type(call)
+    if isinstance(call, nn.Module) and not runs_as_written(call):
+        yield call
+    elif kind is Chain or kind is nn.Sequential:
+        for part in call:
+            yield from _direct_calls(part, is_large)
+    elif child := vars(kind).get("only_calls"):
+        yield from _direct_calls(getattr(call, child), is_large)
+    elif kind is partial and _only_calls_prepared(call):
+        yield from _direct_calls(call.keywords["prepared"], is_large)
+    elif kind is not nn.Identity:
+        yield _stage(call, is_large) or call
 
 
-def _direct_calls(source: Any) -> Iterator[Map | None]:
-    """Yield the calls that `source` makes on a matrix, in order, with None for an unknown one."""
-    if not isinstance(source, nn.Module) or not runs_as_written(source):
-        yield None
-    elif type(source) is nn.Sequential:
-        for module in source:
-            yield from _direct_calls(module)
-    elif type(source) is nn.Linear and type(source.weight) is nn.Parameter:
-        yield partial(_linear, source.weight.T, source.bias)
-    elif type(source) is nn.Tanh:
-        yield torch.tanh
-    elif type(source) in _ONLY_THEIR_FORWARD:
-        yield source.forward
-    else:
-        yield None
+def _only_calls_prepared(bound: partial[Any]) -> bool:
+    """Return whether a graph branch that is bound to its context does no more than `prepared`."""
+    branch: Any = bound.func
+    is_declared = "prepared" in bound.keywords and vars(type(branch)).get("only_calls_prepared")
+    return bool(is_declared) and runs_as_written(branch)
 
 
-def _linear(transposed: Tensor, bias: Tensor | None, z: Tensor) -> Tensor:
-    """Return z W^T + b. An earlier stage of the outer map may have given z more axes."""
-    if z.ndim != 2:
-        return nn.functional.linear(z, transposed.T, bias)
-    return z.mm(transposed) if bias is None else torch.addmm(bias, z, transposed)
+def _stage(call: Any, is_large: bool) -> stages.Stage | None:
+    """Return the stage that computes what this function or module does, if there is one."""
+    kind = type(call)
+    if kind is nn.Linear and type(call.weight) is nn.Parameter:
+        return stages.Linear(call) if is_large else stages.SmallLinear(call)
+    if kind is nn.LayerNorm and type(call.weight) is type(call.bias) is nn.Parameter:
+        return stages.LayerNorm(call)
+    if kind is nn.Tanh or call is torch.tanh:
+        return stages.LARGE_TANH if is_large else stages.SMALL_TANH
+    for module_type, function, stage in _ACTIVATIONS:
+        if call is function or (kind is module_type and _has_default_options(call)):
+            return stage
+    return None
+
+
+def _has_default_options(activation: nn.Module) -> bool:
+    options = vars(activation)
+    return not options.get("inplace") and options.get("approximate", "none") == "none"

@@ -25,16 +25,13 @@ class Term:
     """One named part of a transition.
 
     `path` is its attribute path within the layer, and `sources` are the modules or functions that
-    `call` applies, in order. An audit reads them to name the part and to bound it. `bare_call` is
-    `call` itself if that does nothing besides: it binds no context, pools nothing and holds no
-    mask. So a term whose `call` has been replaced no longer counts as bare.
+    `call` applies, in order. An audit reads them to name the part and to bound it.
     """
 
     role: Role
     path: str
     sources: tuple[Any, ...]
     call: Map
-    bare_call: Map | None = None
 
 
 @dataclass(frozen=True)
@@ -93,15 +90,18 @@ class RowwiseField(Field, Rowwise):
         return replace(self, stimulus=self.stimulus.index_select(0, rows))
 
 
-def chained(calls: Sequence[Map]) -> Map:
-    """Return the map that applies `calls` in order."""
+class Chain(tuple[Map, ...]):
+    """The map that applies these calls in order."""
 
-    def in_order(z: Tensor) -> Tensor:
-        for call in calls:
+    def __call__(self, z: Tensor) -> Tensor:
+        for call in self:
             z = call(z)
         return z
 
-    return calls[0] if len(calls) == 1 else in_order
+
+def chained(calls: Sequence[Map]) -> Map:
+    """Return the map that applies `calls` in order."""
+    return calls[0] if len(calls) == 1 else Chain(calls)
 
 
 def _broadcasts(value: Tensor, z: Tensor) -> bool:

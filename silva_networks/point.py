@@ -89,8 +89,7 @@ class Wiring:
         call = chained([bound.get(id(source), source) for source in chain])
         if dropouts:
             call = hold_masks(call, dropouts)
-        is_bare = not dropouts and all(bound.get(id(source), source) is source for source in chain)
-        return Term(role, path, tuple(chain), call, call if is_bare else None)
+        return Term(role, path, tuple(chain), call)
 
     def _note_interactions(self, parts: list[nn.Module], used: set[str]) -> None:
         """Record whether a module of these `parts`, given `used` context, joins rows or graphs."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, leaky_relu
 
 from . import tolerances
+from .stages import Stage
 
 
 class _CompressedRows(NamedTuple):
@@ -48,28 +49,13 @@ class Adjacency:
     def __init__(
         self, source: Tensor, target: Tensor, sources: int, targets: int, *, width: int
     ) -> None:
-        self.source, self.target, self.targets = source, target, targets
-        self._compressed = None
+        self.source, self.target, self.sources, self.targets = source, target, sources, targets
+        self.compressed = None
         if len(source) * width > tolerances.CACHED_MESSAGE_ELEMENTS:
-            self._compressed = (
+            self.compressed = (
                 _compress(target, source, targets),
                 _compress(source, target, sources),
             )
-
-    def mean(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-        """Return the map from values of `dtype` to the mean of those that reach each target."""
-        weights = self.target.bincount()[self.target].to(_accumulator_dtype(dtype)).reciprocal()
-        if not self._compressed:
-            return lambda values: self.sum(values, weights)
-        into, out_of = (each._replace(weights=weights[each.order]) for each in self._compressed)
-
-        def mean(values: Tensor) -> Tensor:
-            if _accumulator_dtype(values.dtype) != weights.dtype:
-                return self.sum(values, weights)
-            total = _sparse_product(values.to(weights.dtype), weights, into, out_of)
-            return total.to(values.dtype)
-
-        return mean
 
     def sum(self, values: Tensor, weights: Tensor) -> Tensor:
         """Return the weighted sum of the values that reach each target, (targets, d).
@@ -79,12 +65,10 @@ class Adjacency:
         """
         dtype = _accumulator_dtype(values.dtype)
         promoted, weights = values.to(dtype), weights.to(dtype)
-        if self._compressed:
-            total = _sparse_product(promoted, weights, *self._compressed)
+        if self.compressed:
+            total = _sparse_product(promoted, weights, *self.compressed)
         else:
-            messages = promoted.index_select(0, self.source) * weights[:, None]
-            zeros = promoted.new_zeros(self.targets, promoted.shape[1])
-            total = zeros.index_add(0, self.target, messages)
+            total = _scattered(promoted, weights, self.source, self.target, self.targets)
         return total.to(values.dtype)
 
     def attend(self, values: Tensor, sending: Tensor, receiving: Tensor, slope: float) -> Tensor:
@@ -94,10 +78,10 @@ class Adjacency:
         """
         scores = sending.index_select(0, self.source) + receiving.index_select(0, self.target)
         weights = self.softmax(leaky_relu(scores, slope))
-        if not (self._compressed and values.dtype == weights.dtype and torch.is_grad_enabled()):
+        if not (self.compressed and values.dtype == weights.dtype and torch.is_grad_enabled()):
             return self.sum(values, weights)
         slopes = scores.detach().sign().clamp(min=slope)
-        return _attention_product(values, weights, sending, receiving, slopes, *self._compressed)
+        return _attention_product(values, weights, sending, receiving, slopes, *self.compressed)
 
     def softmax(self, scores: Tensor) -> Tensor:
         """Return the softmax of `scores`, (E,), among the edges that share a target."""
@@ -108,6 +92,39 @@ class Adjacency:
         weights = (scores - peaks.index_select(0, self.target)).exp()
         totals = scores.new_zeros(self.targets).scatter_add(0, self.target, weights)
         return weights / totals.index_select(0, self.target)
+
+
+class EdgeMean(Stage):
+    """The map from values of `dtype` to the mean of those that reach each target of `edges`."""
+
+    def __init__(self, edges: Adjacency, dtype: torch.dtype) -> None:
+        self._edges = edges
+        weights = edges.target.bincount().to(_accumulator_dtype(dtype)).reciprocal()
+        self._weights = weights.index_select(0, edges.target)
+        self._compressed = [
+            each._replace(weights=self._weights.index_select(0, each.order))
+            for each in edges.compressed or ()
+        ]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        weights = self._weights
+        if not self._compressed or _accumulator_dtype(x.dtype) != weights.dtype:
+            return self._edges.sum(x, weights)
+        return _sparse_product(x.to(weights.dtype), weights, *self._compressed).to(x.dtype)
+
+    def pull(self, grad: Tensor, tape: list[Tensor], kept: list[Tensor]) -> Tensor:
+        edges, weights = self._edges, self._weights
+        if self._compressed:
+            return _sparse_product(grad, weights, *reversed(self._compressed))
+        return _scattered(grad, weights, edges.target, edges.source, edges.sources)
+
+
+def _scattered(
+    values: Tensor, weights: Tensor, source: Tensor, target: Tensor, targets: int
+) -> Tensor:
+    """Return `Adjacency.sum` by way of a message for each edge."""
+    messages = values.index_select(0, source) * weights[:, None]
+    return values.new_zeros(targets, values.shape[1]).index_add(0, target, messages)
 
 
 def _accumulator_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -51,6 +51,17 @@ SMALLEST_FLOAT32_SUM = 1e-22
 # sorting the edges and entering a custom Function.
 CACHED_MESSAGE_ELEMENTS = 2**17
 
+# --- oneDNN's kernels ---
+
+# The fewest elements for its tanh, which has two copies and a fixed cost to make up for.
+LEAST_ONEDNN_TANH = 2**14
+# The fewest multiplications for its Linear map, for the same reason,
+LEAST_ONEDNN_PRODUCT = 2**21
+# and for the convolution that stands in for it under autograd, which takes longer to set up.
+LEAST_CONVOLVED_PRODUCT = 2**23
+# A convolution also copies its weight, so it needs this many rows for each of the weight's.
+LEAST_CONVOLVED_ROWS = 4
+
 # --- A point that is built with no solver argument ---
 
 # The relative residual at which a solve stops. It is 100 times below an audit's limit, and low

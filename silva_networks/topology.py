@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .sparse import Adjacency
+from .sparse import Adjacency, EdgeMean
 
 
 def _describe(value: object) -> str:
@@ -83,7 +83,7 @@ class Graphs:
         # `ids` numbers the graphs from 0 without gaps, and `sizes` counts each one's rows.
         _, self.ids, self.sizes = batch.unique(return_inverse=True, return_counts=True)
         self._members = Adjacency(rows, self.ids, len(z), len(self.sizes), width=z.shape[-1])
-        self._mean = self._members.mean(z.dtype)
+        self._mean = EdgeMean(self._members, z.dtype)
 
     def mean(self, values: Tensor) -> Tensor:
         """Return each graph's mean row, (graphs, d), for `values` of shape (N, d)."""

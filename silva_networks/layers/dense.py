@@ -24,6 +24,9 @@ class StimulusEncoder(nn.Module):
 class SelfInteraction(nn.Module):
     """The self branch H(y) = proj(y), a Linear that acts on each row alone."""
 
+    only_calls = "proj"
+    """The child that a solve may call in this module's place. A subclass does not inherit that."""
+
     def __init__(self, dim: int, bias: bool = False) -> None:
         super().__init__()
         self.proj = nn.Linear(dim, dim, bias=bias)

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from ..arguments import check_choice, head_width
 from ..context import GraphBranch
-from ..field import Map
+from ..field import Chain, Map
 from ..independence import keeps_rows_apart, runs_as_written
-from ..sparse import Adjacency
+from ..sparse import Adjacency, EdgeMean
 from ..topology import check_edges, count_rows
 
 
@@ -21,6 +21,8 @@ class GraphLocal(GraphBranch):
 
     With no `edge_index` at all, L = proj(y) if `self_loop_when_empty`, and zero otherwise.
     """
+
+    only_calls_prepared = True
 
     def __init__(self, dim: int, bias: bool = False, self_loop_when_empty: bool = True) -> None:
         super().__init__()
@@ -34,8 +36,7 @@ class GraphLocal(GraphBranch):
             return self.proj if self.self_loop_when_empty else torch.zeros_like
         check_edges(edge_index, nodes)
         edges = Adjacency(edge_index[0], edge_index[1], nodes, nodes, width=z.shape[1])
-        mean = edges.mean(z.dtype)
-        return lambda y: mean(self.proj(y))
+        return Chain([self.proj, EdgeMean(edges, z.dtype)])
 
     def forward(
         self, z: Tensor, edge_index: Tensor | None = None, *, prepared: Map | None = None
@@ -64,6 +65,8 @@ class GraphAttentionLocal(GraphBranch):
         bias: Whether `out_proj` has a bias.
         edge_term: Whether the edge's score is added "inside" the LeakyReLU or "after" it.
     """
+
+    only_calls_prepared = True
 
     # The default for models saved by silva-networks 1.2.2, which have no such attribute.
     edge_term = "inside"
@@ -148,8 +151,7 @@ class GraphAttentionLocal(GraphBranch):
         if edge_scores is not None:
             edge_scores = edge_scores[order].flatten()
 
-        def attend(y: Tensor) -> Tensor:
-            h = self.node_proj(y)
+        def attend(h: Tensor) -> Tensor:
             sending, receiving = (half.flatten() for half in (h @ attention).chunk(2, dim=1))
             values = h.reshape(-1, self.head_dim)
             if edge_scores is None and _is_plain_leaky_relu(self.leaky_relu):
@@ -158,10 +160,9 @@ class GraphAttentionLocal(GraphBranch):
                 scores = sending.index_select(0, source) + receiving.index_select(0, target)
                 mixed = edges.sum(values, edges.softmax(self._activated(scores, edge_scores)))
             mixed = mixed.view(nodes, heads, self.head_dim)
-            out: Tensor = self.out_proj(mixed.flatten(1) if self.concat else mixed.mean(1))
-            return out
+            return mixed.flatten(1) if self.concat else mixed.mean(1)
 
-        return attend
+        return Chain([self.node_proj, attend, self.out_proj])
 
     def _activated(self, node_scores: Tensor, edge_scores: Tensor | None) -> Tensor:
         """Return each edge's score, from the part that its two ends give and its own."""

@@ -23,6 +23,7 @@ def iterate(
     samples: Samples,
     finish: Callable[[Tensor, bool], Tensor] | None = None,
     retirement: Retirement | None = None,
+    stepping: Map | None = None,
 ) -> SolverResult:
     """Return the result of running `config.solver` on z = f(z) from z0.
 
@@ -36,6 +37,7 @@ def iterate(
         finish: Called as `finish(z, out_of_budget)` after the loop, and returns the final state.
             The result's status and residual describe that state.
         retirement: Takes over once many rows have settled. Autograd must be off.
+        stepping: Stands in for f at the iterates, though not in the calls that only judge.
     """
     update = config.update_rule(config, samples, z0.dtype)
     # Only a user's rule is checked: on a small state the check is a few percent of a step.
@@ -49,8 +51,9 @@ def iterate(
     z_wide = z0.float() if half else z0
     states: list[Tensor] = []
     status: Status | None = None
+    stepping = stepping or transition
     while len(progress.residuals) < config.max_iter:
-        fz = transition(z)
+        fz = stepping(z)
         if half:
             fz = fz.float()
         # It stays in the graph, or a differentiable rule that used it would lose the gradient.

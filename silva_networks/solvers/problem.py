@@ -19,6 +19,7 @@ from .config import SolverConfig
 from .iterate import iterate
 from .result import ConvergenceWarning, SolverResult, Status
 from .retirement import Retirement, can_retire
+from .unrolled import Unrolled
 from .updates.picard import damped_step
 
 
@@ -38,8 +39,11 @@ class Problem:
         f = with_direct_calls(self.f) if isinstance(self.f, Field) else self.f
         recording = torch.is_grad_enabled()
         unroll = mode == "unrolled" and config.update_rule.differentiable
+        unrolled = Unrolled.of(f, self.z0, config) if recording and unroll else None
 
         def finish(z: Tensor, out_of_budget: bool) -> Tensor:
+            if unrolled:
+                unrolled.end(out_of_budget)
             steps, damping = self._final_steps(out_of_budget)
             with torch.set_grad_enabled(recording and (unroll or mode != "unrolled")):
                 for _ in range(steps):
@@ -48,11 +52,13 @@ class Problem:
 
         # A row's gradient through the steps may still be growing when its state has settled.
         retirement = None if recording and unroll else self._retirement(f)
-        with torch.set_grad_enabled(recording and unroll):
-            z0 = self.z0 if unroll else self.z0.detach()
-            result = iterate(f, z0, config, self.samples, finish, retirement)
+        with torch.set_grad_enabled(recording and unroll and not unrolled):
+            z0 = self.z0 if unroll and not unrolled else self.z0.detach()
+            result = iterate(f, z0, config, self.samples, finish, retirement, unrolled)
         if unroll and not _too_short_to_unroll(result):
             result.info["backward_mode"] = "unrolled"
+            if unrolled:
+                result.z = unrolled.attach(result.z)
         elif mode in ("jfb", "phantom"):
             result.info["backward_mode"] = mode
         else:
