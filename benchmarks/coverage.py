@@ -1,15 +1,16 @@
 """Does the error bar cover the true radius, and does any unstable map pass?
 
-python -m benchmarks.coverage [small] [large]
+python -m benchmarks.coverage [small] [large] [travelling]
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from tests.zoo.coverage import FAMILIES, Tally, maps, measure
 from tests.zoo.large_maps import large_maps, measure_coarsely
+from tests.zoo.travelling import TRAVELLING, measure_travelling
 
 from .timing import heading, row
 from .words import picked
@@ -21,13 +22,20 @@ LARGE_RADII: dict[str, Callable[[], Tensor]] = {
     "within 1e-2 of the limit": lambda: 0.99 + 0.02 * torch.rand(4),
 }
 """The radii of each family's large maps."""
+TRAVELLING_COUNT = 16
+"""Maps of each family that carries disturbances one way."""
 
 
-def table(title: str, precision: str, measure_family: Callable[[str, list[Tally]], None]) -> None:
+def table(
+    title: str,
+    precision: str,
+    measure_family: Callable[[str, list[Tally]], None],
+    families: Iterable[str] = FAMILIES,
+) -> None:
     columns = ("Covered", precision, "Worst error of those", "Unstable passed", "Stable failed")
     heading(f"{title}, three estimates a map", "Family", "Maps", *columns)
     total = Tally()
-    for family in (*FAMILIES, None):
+    for family in (*families, None):
         tally = Tally() if family else total
         if family:
             measure_family(family, [tally, total])
@@ -63,8 +71,17 @@ def large() -> None:
         table(title, "Within a tenth of the margin, or 1e-3", measure_family)
 
 
+def travelling() -> None:
+    def measure_family(family: str, tallies: list[Tally]) -> None:
+        for _ in range(TRAVELLING_COUNT):
+            measure_travelling(family, 0.2 + 1.1 * torch.rand(()).item(), tallies)
+
+    title = "Coarse bars where disturbances travel, for radii from 0.2 to 1.3"
+    table(title, "Within a tenth of the margin, or 1e-3", measure_family, TRAVELLING)
+
+
 def main() -> None:
-    tables = {"small": small, "large": large}
+    tables = {"small": small, "large": large, "travelling": travelling}
     for name in picked(list(tables)):
         torch.manual_seed(0)
         tables[name]()

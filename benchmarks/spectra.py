@@ -44,6 +44,7 @@ def as_audited(f: Transition, z: Tensor) -> tuple[Tensor, int]:
         [Gauge()],
         precision=jacobian.precision,
         detail=TABLED_SAMPLES,
+        outer_only=True,
     )
     return found.value[0], jacobian.products
 

@@ -81,6 +81,15 @@ class Arnoldi:
         self.size += 1
         return h, length
 
+    def vectors(self, coordinates: Tensor) -> Tensor:
+        """Return V c, (samples, k, width), for coordinates c, (samples, k, size), on any device."""
+        coordinates = coordinates.to(self.basis.dtype).to(self.basis.device)
+        return coordinates @ self.basis[:, : self.size]
+
+    def coordinates(self, vectors: Tensor) -> Tensor:
+        """Return V^T v, (samples, size), for vectors v, (samples, width)."""
+        return (vectors[:, None] @ self.basis[:, : self.size].mT)[:, 0]
+
     def compress(self, q: Tensor) -> None:
         """Shrink the basis to V q and its last vector: a thick restart.
 

@@ -6,7 +6,25 @@ import torch
 from torch import Tensor
 
 from . import tolerances
+from .arnoldi import Operator
 from .gauge import Gauge
+
+
+def form_matrices(operator: Operator, like: Tensor, sizes: Tensor) -> Tensor:
+    """Return the transpose of each sample's matrix, (samples, width, width), a product a row."""
+    count, width = like.shape
+    identity = torch.eye(width, dtype=like.dtype, device=like.device)
+    matrices = like.new_empty(count, width, width)
+    for unit, row in zip(identity, matrices.unbind(1), strict=True):
+        row.copy_(operator(unit.repeat(count, 1)))
+    if (sizes < width).any():
+        # Padding would add the eigenvalue 0, which damping can make the outermost. The mean of
+        # the true eigenvalues lies inside their convex hull, so no gauge can prefer it.
+        sizes = sizes.to(like.device)[:, None]
+        diagonal = matrices.diagonal(dim1=1, dim2=2)
+        padding = torch.arange(width, device=like.device) >= sizes
+        diagonal.add_(padding * diagonal.sum(1, keepdim=True) / sizes)
+    return matrices
 
 
 def dense_extent(matrices: Tensor, gauge: Gauge, precision: float) -> tuple[Tensor, Tensor]:

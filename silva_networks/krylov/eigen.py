@@ -16,6 +16,7 @@ from ..precision import widest_dtype
 from . import tolerances
 from .arnoldi import Arnoldi, Operator
 from .gauge import Gauge
+from .powers import Power
 from .ritz import RestartHistory, Ritz
 
 
@@ -25,17 +26,26 @@ class Outermost:
 
     Attributes:
         value: Each gauge's largest value over each sample's spectrum, (gauges, samples).
-        error: Its error bar, (gauges, samples). Below, it is the gauge's `lower_share` of that.
-        ritz_values: Each sample's last Ritz values, padded with NaN, (samples, capacity).
-        residuals: Their Ritz residuals, (samples, capacity).
-        directions: If asked for, a sum of each sample's outermost Ritz vectors, (samples, width).
+        error: Its error bar, (gauges, samples).
+        ritz_values: Estimates of each sample's eigenvalues, padded with NaN, (samples, capacity).
+        residuals: Their Ritz residuals, (samples, capacity). NaN marks one that is unknown.
+        directions: The real and imaginary parts of the sum of each gauge's outermost Ritz vectors,
+            (gauges, samples, 2, width). They have the search's own dtype and device.
     """
 
     value: Tensor
     error: Tensor
     ritz_values: Tensor
     residuals: Tensor
-    directions: Tensor | None = None
+    directions: Tensor
+
+
+def random_rows(sizes: Tensor, like: Tensor, generator: torch.Generator) -> Tensor:
+    """Return a random unit row for each of `sizes`, padded with zeros to the width of `like`."""
+    # One draw for all samples, so that a sample's numbers do not depend on its batch.
+    vector = torch.randn(like.shape[1], generator=generator, device="cpu")
+    unpadded = torch.arange(like.shape[1], device="cpu") < sizes[:, None]
+    return torch.nn.functional.normalize(vector.to(like) * unpadded.to(like.device), dim=1)
 
 
 def outermost(
@@ -44,13 +54,14 @@ def outermost(
     like: Tensor,
     gauges: Sequence[Gauge],
     *,
+    power: Power,
     capacity: int,
     stride: int,
     budget: int,
     precision: float,
     generator: torch.Generator,
     narrowed: Callable[[Tensor], Operator | None] | None = None,
-    keeps_directions: bool = False,
+    keeps_eigenvalues: bool = False,
 ) -> Outermost:
     """Return each gauge's largest value over each sample's eigenvalues, with error bars.
 
@@ -61,60 +72,63 @@ def outermost(
         sizes: How many of its leading columns each sample uses, (samples,) on the CPU.
         like: A (samples, width) tensor with the dtype and device to work in.
         gauges: What to measure, and how precisely.
+        power: The polynomial of the operator that is searched. Above degree 1, the only gauge must
+            be the radius under its damping.
         capacity: The length of the basis, an even number.
-        stride: The products between looks at the Ritz values.
+        stride: The steps between looks at the Ritz values.
         budget: The products after which the next look is the last.
         precision: The relative error of a product.
         generator: The CPU generator of the random start.
         narrowed: Gives the operator of some of the rows alone, if it can. It is asked once only a
             few are left.
-        keeps_directions: Whether the result has `directions`.
+        keeps_eigenvalues: Whether to fill in the result's `ritz_values`.
     """
     count, width = like.shape
+    if power.degree > 1:
+        gauges, precision = [gauges[0].powered(power.degree)], power.degree * precision
     active = torch.arange(count, device="cpu")
     # The operator takes `taken` rows, of which these are the active ones.
     rows, taken = active.to(like.device), count
 
-    def random_rows() -> Tensor:
-        # One draw for all samples, so that a sample's numbers do not depend on its batch.
-        vector = torch.randn(width, generator=generator, device="cpu")
-        unpadded = torch.arange(width, device="cpu") < sizes[active, None]
-        return torch.nn.functional.normalize(vector.to(like) * unpadded.to(like.device), dim=1)
+    def fresh_rows() -> Tensor:
+        return random_rows(sizes[active], like, generator)
 
-    def on_active(vectors: Tensor) -> Tensor:
+    def on_active(linear: Operator) -> Operator:
         if len(active) == taken:
-            return operator(vectors)
-        return operator(vectors.new_zeros(taken, width).index_copy_(0, rows, vectors))[rows]
+            return linear
+        return lambda v: linear(v.new_zeros(taken, width).index_copy_(0, rows, v))[rows]
 
-    # An error of NaN marks a value that is still wanted.
-    pending = torch.full((len(gauges), count), math.nan, dtype=torch.float64, device="cpu")
+    bars = torch.full((2, len(gauges), count), math.nan, dtype=torch.float64, device="cpu")
     unknown = torch.full((count, capacity), math.nan, dtype=torch.float64, device="cpu")
-    result = Outermost(pending, pending.clone(), unknown.to(torch.complex128), unknown)
-    if keeps_directions:
-        result.directions = like.new_empty(count, width)
-    arnoldi = Arnoldi(random_rows(), capacity, random_rows)
+    directions = like.new_empty(len(gauges), count, 2, width)
+    result = Outermost(bars[0], bars[1], unknown.to(torch.complex128), unknown, directions)
+    pending = torch.ones(len(gauges), count, dtype=torch.bool, device="cpu")
+    arnoldi = Arnoldi(fresh_rows(), capacity, fresh_rows)
     history = RestartHistory.empty(sizes)
     kept = 2 * round(capacity * tolerances.KEPT_SHARE / 2)
     spent, subdiagonal = 0, []
     while True:
-        steps = min(stride, capacity - arnoldi.size)
-        subdiagonal += [arnoldi.expand(on_active)[1] for _ in range(steps)]
-        spent += steps
-        ritz = Ritz(arnoldi.hessenberg, torch.cat(subdiagonal, dim=1)[..., 0], history, precision)
+        was_wanted = wanted = pending[:, active]
+        while wanted.any() and arnoldi.size < capacity:
+            steps = min(stride, capacity - arnoldi.size)
+            searched = on_active(power.of(operator))
+            subdiagonal += [arnoldi.expand(searched)[1] for _ in range(steps)]
+            spent += steps * power.degree
+            ritz = Ritz(arnoldi.hessenberg, torch.cat(subdiagonal, 1)[..., 0], history, precision)
+            for g, gauge in enumerate(gauges):
+                done, *bar = ritz.judge(gauge, wanted[g], final=spent >= budget)
+                bars[:, g, active[done]] = torch.stack(power.root(*bar))
+                pending[g, active[done]] = False
+            wanted = pending[:, active]
         for g, gauge in enumerate(gauges):
-            wanted = result.error[g, active].isnan()
-            done, value, error = ritz.judge(gauge, wanted, final=spent >= budget)
-            result.value[g, active[done]], result.error[g, active[done]] = value, error
-        result.residuals[active] = math.nan
-        result.ritz_values[active, : arnoldi.size] = ritz.values
-        result.residuals[active, : arnoldi.size] = ritz.residuals
-        wanted = result.error[:, active].isnan()
-        if wanted.any() and arnoldi.size < capacity:
-            continue
-        if result.directions is not None and not wanted.any(0).all():
-            weights = ritz.outer_sum(gauges[0], tolerances.OUTER_DIRECTIONS).to(like)
-            sums = weights[:, None] @ arnoldi.basis[:, : arnoldi.size]
-            result.directions[active.to(like.device)] = sums[:, 0]
+            if len(done := (was_wanted[g] & ~wanted[g]).nonzero().flatten()):
+                outer = ritz.sum_of(ritz.outermost(gauge, tolerances.OUTER_DIRECTIONS))
+                halves = arnoldi.vectors(torch.view_as_real(outer).mT)
+                directions[g, active[done].to(like.device)] = halves[done.to(like.device)]
+        if keeps_eigenvalues and len(done := (~wanted.any(0)).nonzero().flatten()):
+            values, residuals = _eigenvalues(on_active(operator), power, arnoldi, ritz, done)
+            result.ritz_values[active[done], : arnoldi.size] = values
+            result.residuals[active[done], : arnoldi.size] = residuals
         if not wanted.any():
             return result
         subdiagonal, unfinished = [], wanted.any(0).nonzero().flatten()
@@ -129,14 +143,18 @@ def outermost(
         arnoldi.compress(q.to(widest_dtype(like)).to(like.device))
 
 
-def eigenvalues_along(operator: Operator, directions: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's Ritz values and their residuals, after a few steps from `directions`.
+def _eigenvalues(
+    operator: Operator, power: Power, arnoldi: Arnoldi, ritz: Ritz, rows: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the operator's eigenvalues as a search of its `power` shows them, with residuals.
 
-    From a sum of a few eigenvectors of a power of A, that finds their eigenvalues under A itself.
+    The Ritz vectors that have converged are eigenvectors of the operator itself, so one product
+    with their sum scales each by roughly its eigenvalue. The others get NaN.
     """
-    arnoldi = Arnoldi(torch.nn.functional.normalize(directions, dim=1), tolerances.DIRECTION_STEPS)
-    subdiagonal = torch.cat([arnoldi.expand(operator)[1] for _ in range(arnoldi.capacity)], dim=1)
-    history = RestartHistory.empty(torch.ones(len(directions), device="cpu"))
-    ritz = Ritz(arnoldi.hessenberg, subdiagonal[..., 0], history, 0.0)
-    # The steps after a space has closed add zeros, which are no eigenvalues of A.
-    return ritz.values, ritz.residuals.masked_fill(ritz.values == 0, math.nan)
+    if power.degree == 1:
+        return ritz.values[rows], ritz.residuals[rows]
+    has_converged = ritz.residuals <= tolerances.CONVERGED_RITZ_SHARE * ritz.values.abs()
+    image = operator(arnoldi.vectors(ritz.sum_of(has_converged).real[:, None])[:, 0])
+    guesses = ritz.weights_in(arnoldi.coordinates(image).cpu()[rows], rows)
+    guesses = guesses.masked_fill(~has_converged[rows], math.nan)
+    return power.eigenvalues(ritz.values[rows], ritz.residuals[rows], guesses)

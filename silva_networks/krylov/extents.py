@@ -12,9 +12,12 @@ from torch import Tensor
 from ..samples import Samples, row_norms
 from . import tolerances
 from .arnoldi import Operator
-from .dense import dense_extent
-from .eigen import Outermost, eigenvalues_along, outermost
+from .dense import dense_extent, form_matrices
+from .drift import Parts, least_with_drift, positions_by_axis
+from .eigen import Outermost, outermost, random_rows
 from .gauge import Gauge
+from .groups import Group, by_rows, sample_groups
+from .powers import Power, ceiling, damped
 from .tolerances import MEMORY
 
 
@@ -50,15 +53,19 @@ def extents(
     only: Tensor | None = None,
     detail: int = 0,
     also: Collection[int] = (),
+    outer_only: bool = False,
     memory: int = MEMORY,
     seed: int = 0,
     coarse: bool = False,
     alone: Callable[[Tensor], Operator | None] | None = None,
+    parts: Parts | None = lambda state: [state],
 ) -> Extents:
     """Return each gauge's largest value over the eigenvalues of each sample's block of a map.
 
     A narrow sample's matrix is formed (dense.py). A wide one's is searched by Arnoldi (eigen.py),
-    and formed after all if the search does not settle and the width allows.
+    and formed after all if the search does not settle and the width allows. A search's bar is
+    lengthened below where disturbances travel (drift.py), and cut short above where it would leave
+    the verdict open (powers.py). The value is then the middle of that bar.
 
     Args:
         product: A linear map of states, which does not mix the samples.
@@ -69,55 +76,27 @@ def extents(
         only: The indices of the samples to measure; all by default.
         detail: How many samples of each group, outermost by the first gauge, keep eigenvalues.
         also: Further samples that keep theirs, if any do.
+        outer_only: Whether their outermost few eigenvalues will do, which allows a quicker search.
         memory: About how many bytes a group of samples may take.
         seed: The seed of the random start.
         coarse: Whether a sample of over 10,000 elements is held only to a `Gauge.coarse` bar.
         alone: Given the indices of some samples, returns the map of just their rows, if it can.
+        parts: Unpacks a state, to show the axes along which disturbances may travel. `None` is for
+            a symmetric map, under which they cannot.
     """
     blank = torch.full((len(gauges), samples.count), math.nan, dtype=torch.float64, device="cpu")
     result = Extents(blank, torch.full_like(blank, math.inf), blank.isfinite())
     estimator = _Estimator(
-        product, like, samples, gauges, precision, detail, also, memory, seed, alone, result
+        product, like, samples, gauges, precision, detail, also, memory, seed, alone, parts, result
     )
     chosen = torch.arange(samples.count, device="cpu") if only is None else only.cpu()
     is_coarse = (samples.sizes[chosen] > tolerances.COARSE_WIDTH) & coarse
-    estimator.measure(chosen[~is_coarse])
     if is_coarse.any():
         coarse_gauges = [replace(gauge, coarse=True) for gauge in gauges]
-        replace(estimator, gauges=coarse_gauges).measure_coarsely(chosen[is_coarse])
+        is_open = replace(estimator, gauges=coarse_gauges).measure_coarsely(chosen[is_coarse])
+        is_coarse &= ~is_open[chosen]
+    estimator.measure(chosen[~is_coarse], needs_all_eigenvalues=detail > 0 and not outer_only)
     return result
-
-
-def by_rows(product: Callable[[Tensor], Tensor], samples: Samples, dtype: torch.dtype) -> Operator:
-    """Return a linear map of states of this dtype as an operator on a row for each sample."""
-    return lambda rows: samples.split(product(samples.join(rows).to(dtype))).to(rows.dtype)
-
-
-def sample_groups(
-    sizes: Tensor, index: Tensor, cost: Callable[[int], int], memory: int
-) -> Iterator[Tensor]:
-    """Yield the samples of `index` in groups that fit in memory, the widest samples first.
-
-    Empty samples are left out, and one that does not fit is a group by itself.
-
-    Args:
-        sizes: The number of elements in every sample, (samples,).
-        index: The indices of the samples to group.
-        cost: The bytes that one sample takes in a group that is padded to this width.
-        memory: The bytes that a group may take.
-    """
-    if not len(index):
-        return
-    index = index[sizes[index] > 0]
-    index = index[sizes[index].argsort(descending=True, stable=True)]
-    while len(index):
-        width = int(sizes[index[0]])
-        count = max(1, memory // cost(width))
-        if len(index) * cost(width) > tolerances.COSTLY_PADDING_SHARE * memory:
-            # Padding is worth avoiding, at the price of more products, only when it is large.
-            count = min(count, int((sizes[index] > tolerances.LEAST_WIDTH_SHARE * width).sum()))
-        yield index[:count].sort().values
-        index = index[count:]
 
 
 class _Schedule(NamedTuple):
@@ -152,43 +131,89 @@ class _Estimator:
     memory: int
     seed: int
     alone: Callable[[Tensor], Operator | None] | None
+    parts: Parts | None
     result: Extents
 
     def __post_init__(self) -> None:
         self.work = torch.promote_types(self.like.dtype, torch.float32)
         self.sizes = self.samples.sizes
+        # How low a searched value may really be, because disturbances travel; NaN if it was formed.
+        self.least = torch.full_like(self.result.value, math.nan)
         has_one_radius = len(self.gauges) == 1 and self.gauges[0].alpha is not None
         self.allows_power = has_one_radius and self.like.dtype.itemsize >= torch.float32.itemsize
 
-    def measure(self, chosen: Tensor) -> None:
+    def measure(self, chosen: Tensor, needs_all_eigenvalues: bool) -> None:
         """Measure these samples by the cheapest method that meets the gauges' tolerances."""
         result, sizes = self.result, self.sizes
-        degree = tolerances.POWER_DEGREE if self.allows_power and not self.detail else 1
+        degree = tolerances.POWER_DEGREE if self.allows_power and not needs_all_eigenvalues else 1
         formed = sizes[chosen] <= tolerances.FORMED_WIDTH[degree]
         self.search(chosen[~formed], partial(_full_schedule, degree))
         if degree > 1:
-            # A power can overflow, or drown in rounding, where the map itself does not.
+            # A power can overflow, or drown in rounding, where the map itself does not. It also
+            # needs more products for a crowded edge, which matters where no matrix can be formed.
+            # No search settles where disturbances travel.
             drowned = tolerances.DROWNED_POWER_IN_FLOORS * self.gauges[0].floor
-            lost = ~self.converged()[0] & ~(result.value[0] > drowned)
+            can_be_formed = (result.value[0] > drowned) & (sizes <= tolerances.FALLBACK_WIDTH)
+            travels = self.least[0] < result.value[0] - result.error[0]
+            lost = ~self.converged()[0] & ~can_be_formed
+            lost &= ~(travels & self._is_clear_of_the_limit()[0])
             self.search(chosen[~formed & lost[chosen]], partial(_full_schedule, 1))
         unsettled = (~self.converged() & result.value.isfinite()).any(0)
         fall_back = unsettled & (sizes <= tolerances.FALLBACK_WIDTH)
         self.form(chosen[formed | fall_back[chosen]])
-        result.converged[:, chosen] = self.converged()[:, chosen]
+        self.finish(chosen)
 
-    def measure_coarsely(self, chosen: Tensor) -> None:
-        """Measure these wide samples by a short search, and by a full one where that fell short."""
-        result = self.result
+    def measure_coarsely(self, chosen: Tensor) -> Tensor:
+        """Measure these wide samples by a short search, and by a full one where that fell short.
+
+        Return which samples only their drift leaves undecided, (samples,). A precise search may
+        show that they have none.
+        """
         # Damping brings the eigenvalues together, and a power would then waste most products.
         degree = tolerances.COARSE_DEGREE if self.allows_power and self.gauges[0].alpha == 1 else 1
         stride = tolerances.COARSE_STRIDE // degree
         short = _Schedule(degree, tolerances.COARSE_CAPACITY, stride, tolerances.COARSE_PRODUCTS)
         self.search(chosen, lambda width: short)
-        limits = torch.tensor([gauge.limit for gauge in self.gauges], device="cpu")[:, None]
-        is_clear = (result.value - limits).abs() > result.error
-        is_open = ~(self.converged() & is_clear).all(0)
+        is_open = ~(self.converged() & self._is_clear_of_the_limit()).all(0)
         self.search(chosen[is_open[chosen]], partial(_full_schedule, 1))
+        was_clear = self._is_clear_of_the_limit()
+        self.finish(chosen)
+        return (was_clear & ~self._is_clear_of_the_limit()).any(0)
+
+    def finish(self, chosen: Tensor) -> None:
+        """Move the ends of these samples' bars for drift, and to a ceiling where one is found."""
+        result = self.result
+        for g, gauge in enumerate(self.gauges):
+            value, error = result.value[g], result.error[g]
+            lower, upper = torch.fmin(value - error, self.least[g]), value + error
+            is_moved = lower < value - error
+            if gauge.alpha is not None:
+                # A narrow bar straddles the limit only because the radius is that near it.
+                is_wide = (error > gauge.tolerance(value)) & (value < gauge.limit)
+                bounds = self._ceilings(chosen[(is_wide & (upper >= gauge.limit))[chosen]], gauge)
+                is_moved |= bounds.isfinite()
+                lower, upper = lower.clamp(min=0), torch.minimum(upper, bounds)
+            is_moved &= upper.isfinite() & (lower <= upper)
+            value[is_moved] = (upper + lower)[is_moved] / 2
+            error[is_moved] = (upper - lower)[is_moved] / 2
         result.converged[:, chosen] = self.converged()[:, chosen]
+
+    def _is_clear_of_the_limit(self) -> Tensor:
+        limits = torch.tensor([gauge.limit for gauge in self.gauges], device="cpu")[:, None]
+        return (self.result.value - limits).abs() > self.result.error
+
+    def _ceilings(self, index: Tensor, gauge: Gauge) -> Tensor:
+        """Return for these samples a bound on the radius that is below the limit; else Inf."""
+        bounds = torch.full_like(self.result.value[0], math.inf)
+        for members, operator, rows, _ in self._groups(
+            index, lambda n: tolerances.POWER_COPIES * n
+        ):
+            sizes = self.sizes[members]
+            # Another start than the search's, so that the same mode cannot be faint in both.
+            start = random_rows(sizes, rows, torch.Generator().manual_seed(self.seed ^ 1))
+            step = damped(operator, gauge.slope)
+            bounds[members] = ceiling(step, start, sizes, self.precision, gauge.limit)
+        return bounds
 
     def converged(self) -> Tensor:
         """Return which values so far are within their tolerance, (gauges, samples)."""
@@ -201,44 +226,60 @@ class _Estimator:
         def elements(width: int) -> int:
             return int(tolerances.BASIS_COPIES * self._capacity(width, schedule_at(width)) * width)
 
-        for group, operator, rows in self._groups(index, elements):
-            self._search_group(group, operator, rows, schedule_at(rows.shape[1]))
+        for group in self._groups(index, elements):
+            self._search_group(group, schedule_at(group.rows.shape[1]))
 
-    def _search_group(
-        self, group: Tensor, operator: Operator, rows: Tensor, schedule: _Schedule
-    ) -> None:
-        result, degree, gauges = self.result, schedule.degree, self.gauges
-        searched_gauges = gauges if degree == 1 else [gauges[0].powered(degree)]
-
-        def narrowed(active: Tensor) -> Operator | None:
-            alone = self.alone(group[active]) if self.alone else None
-            return alone and _power(alone, gauges[0].slope, degree)
-
+    def _search_group(self, group: Group, schedule: _Schedule) -> None:
+        result, degree, gauges, members = self.result, schedule.degree, self.gauges, group.members
         searched = outermost(
-            _power(operator, gauges[0].slope, degree),
-            self.sizes[group],
-            rows,
-            searched_gauges,
-            capacity=self._capacity(rows.shape[1], schedule),
+            group.operator,
+            self.sizes[members],
+            group.rows,
+            gauges,
+            power=Power(degree, gauges[0].slope),
+            capacity=self._capacity(group.rows.shape[1], schedule),
             stride=schedule.stride,
-            budget=schedule.products // degree,
-            precision=degree * self.precision,
+            budget=schedule.products,
+            precision=self.precision,
             generator=torch.Generator().manual_seed(self.seed),
-            narrowed=narrowed,
-            keeps_directions=degree > 1 and self.detail > 0,
+            narrowed=lambda active: self.alone(members[active]) if self.alone else None,
+            keeps_eigenvalues=self.detail > 0,
         )
-        value, error = _root(searched, searched_gauges[0], degree)
-        rounding = self._unseen_rounding(operator, rows, value)
+        value = searched.value
+        rounding = self._unseen_rounding(group.operator, group.rows, value)
         if degree > 1:
             allowed = tolerances.POWER_ROUNDING_SHARE * gauges[0].tolerance(value)
             value = value.masked_fill(rounding > allowed, math.nan)
-        result.value[:, group], result.error[:, group] = value, torch.maximum(error, rounding)
+        error = torch.maximum(searched.error, rounding)
+        least = self._least_with_drift(group, searched, error)
+        # An earlier search's bar stands if this one only encloses it.
+        is_new = ~((value - result.value[:, members]).abs() + result.error[:, members] < error)
+        for kept, new in ((result.value, value), (result.error, error), (self.least, least)):
+            kept[:, members] = torch.where(is_new, new, kept[:, members])
         result.methods.add("arnoldi")
-        eigenvalues, residuals = searched.ritz_values, searched.residuals
-        if searched.directions is not None:
-            eigenvalues, residuals = eigenvalues_along(operator, searched.directions)
-        for i in self._detailed(group):
-            result.eigenvalues[int(group[i])] = eigenvalues[i], residuals[i]
+        for i in self._detailed(members):
+            result.eigenvalues[int(members[i])] = searched.ritz_values[i], searched.residuals[i]
+
+    def _least_with_drift(self, group: Group, searched: Outermost, error: Tensor) -> Tensor:
+        """Return how low the true values may be if disturbances travel, (gauges, samples).
+
+        A travelling disturbance does not pass for an eigenvector to three digits, so a value that
+        is known so well gets NaN.
+        """
+        value = searched.value
+        least = torch.full_like(value, math.nan)
+        sizes = value.abs().clamp(min=tolerances.RADIUS_FLOOR)
+        is_loose = error > tolerances.DEFAULT_RTOL * sizes
+        if self.parts is None or not is_loose.any():
+            return least
+        axes = [group.split(positions) for positions in positions_by_axis(self.like, self.parts)]
+        for g, gauge in enumerate(self.gauges):
+            if is_loose[g].any():
+                halves = searched.directions[g]
+                least[g] = least_with_drift(
+                    group.operator, gauge, value[g], error[g], halves, axes, self.precision
+                )
+        return least.masked_fill(~is_loose, math.nan)
 
     def _unseen_rounding(self, operator: Operator, rows: Tensor, value: Tensor) -> Tensor:
         """Return the error that rounding can cause in `value`, (gauges, samples), judged by |A|.
@@ -261,10 +302,11 @@ class _Estimator:
     def form(self, index: Tensor) -> None:
         """Measure these samples by forming each one's matrix."""
         result = self.result
-        for group, operator, rows in self._groups(
+        self.least[:, index] = math.nan
+        for group, operator, rows, _ in self._groups(
             index, lambda n: tolerances.MATRIX_COPIES * n * n
         ):
-            matrices = _form_matrices(operator, rows, self.sizes[group])
+            matrices = form_matrices(operator, rows, self.sizes[group])
             usable = matrices.sum((1, 2)).isfinite().cpu()
             if not usable.all():
                 matrices[~usable.to(matrices.device)] = 0
@@ -278,29 +320,26 @@ class _Estimator:
                 values = torch.linalg.eigvals(matrices[i, :n, :n].cpu().double())
                 result.eigenvalues[int(group[i])] = values, torch.zeros(n, device="cpu")
 
-    def _groups(
-        self, index: Tensor, elements: Callable[[int], int]
-    ) -> Iterator[tuple[Tensor, Operator, Tensor]]:
-        """Yield groups that fit in memory, each with its operator and a template of its rows.
+    def _groups(self, index: Tensor, elements: Callable[[int], int]) -> Iterator[Group]:
+        """Yield groups of these samples that fit in memory.
 
         `elements(width)` is how many numbers the method keeps for one sample of that width.
         """
-        for group in sample_groups(
+        for members in sample_groups(
             self.sizes, index, lambda n: elements(n) * self.work.itemsize, self.memory
         ):
-            is_small = len(group) <= tolerances.GROUP_SHARE * self.samples.count
-            alone = self.alone(group) if self.alone and is_small else None
-            shape = len(group), int(self.sizes[group].max())
-            rows = self.like.new_empty((), dtype=self.work).expand(shape)
-            yield group, alone or self._within_the_batch(group), rows
+            yield self._group(members)
 
-    def _within_the_batch(self, group: Tensor) -> Operator:
-        """Return the operator of a group's rows that gives every other sample zeros."""
-        samples = self.samples
-        layout = (
-            samples if len(group) == samples.count else samples.take(group.to(self.like.device))
-        )
-        return by_rows(self.product, layout, self.like.dtype)
+    def _group(self, members: Tensor) -> Group:
+        """Return these samples' group: alone if they are few, or else with zeros for the rest."""
+        samples, width = self.samples, int(self.sizes[members].max())
+        rows = self.like.new_empty((), dtype=self.work).expand(len(members), width)
+        on_device = members.to(self.like.device)
+        is_small = len(members) <= tolerances.GROUP_SHARE * samples.count
+        if is_small and self.alone and (alone := self.alone(members)):
+            return Group(members, alone, rows, lambda state: samples.split(state)[on_device])
+        layout = samples if len(members) == samples.count else samples.take(on_device)
+        return Group(members, by_rows(self.product, layout, self.like.dtype), rows, layout.split)
 
     def _capacity(self, width: int, schedule: _Schedule) -> int:
         """Return the length of the basis for samples of this width, an even number."""
@@ -316,43 +355,3 @@ class _Estimator:
         asked = [i for i, sample in enumerate(group.tolist()) if sample in self.also]
         places = dict.fromkeys(ranked[: self.detail].tolist() + asked)
         return [i for i in places if values[i].isfinite()]
-
-
-def _power(operator: Operator, alpha: float, degree: int) -> Operator:
-    """Return the operator ((1 - alpha) I + alpha A)^degree, or for degree 1 A itself."""
-    if degree == 1:
-        return operator
-
-    def powered(rows: Tensor) -> Tensor:
-        for _ in range(degree):
-            rows = operator(rows) if alpha == 1 else torch.lerp(rows, operator(rows), alpha)
-        return rows
-
-    return powered
-
-
-def _root(searched: Outermost, gauge: Gauge, degree: int) -> tuple[Tensor, Tensor]:
-    """Return the radius whose power was searched, and the wider side of its error bar."""
-    value, error = searched.value, searched.error
-    if degree == 1:
-        return value, error
-    least = (value - gauge.lower_share(value) * error).clamp(min=0)
-    low, root, high = (x ** (1 / degree) for x in (least, value, value + error))
-    return root, torch.maximum(root - low, high - root).nan_to_num(math.inf, math.inf)
-
-
-def _form_matrices(operator: Operator, like: Tensor, sizes: Tensor) -> Tensor:
-    """Return the transpose of each sample's matrix, (samples, width, width), a product a row."""
-    count, width = like.shape
-    identity = torch.eye(width, dtype=like.dtype, device=like.device)
-    matrices = like.new_empty(count, width, width)
-    for unit, row in zip(identity, matrices.unbind(1), strict=True):
-        row.copy_(operator(unit.repeat(count, 1)))
-    if (sizes < width).any():
-        # Padding would add the eigenvalue 0, which damping can make the outermost. The mean of
-        # the true eigenvalues lies inside their convex hull, so no gauge can prefer it.
-        sizes = sizes.to(like.device)[:, None]
-        diagonal = matrices.diagonal(dim1=1, dim2=2)
-        padding = torch.arange(width, device=like.device) >= sizes
-        diagonal.add_(padding * diagonal.sum(1, keepdim=True) / sizes)
-    return matrices

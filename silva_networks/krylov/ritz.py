@@ -14,6 +14,7 @@ from normal A is. So no eigenvalue lies where |P| is large, and that gives the u
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,6 +45,15 @@ class RestartHistory:
         log_bound = sizes.double().log() / 2
         roots = torch.zeros(len(sizes), 0, dtype=torch.complex128, device="cpu")
         return cls(log_bound, roots, torch.zeros_like(log_bound))
+
+
+class Judged(NamedTuple):
+    """The samples whose search is done, their values, and how far each bar reaches either way."""
+
+    rows: Tensor
+    value: Tensor
+    below: Tensor
+    above: Tensor
 
 
 class Ritz:
@@ -78,8 +88,8 @@ class Ritz:
         self._noise = noise + history.restart_error
         self._roots = torch.cat((history.roots, self.values), dim=1)
 
-    def judge(self, gauge: Gauge, wanted: Tensor, final: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the indices of the samples that are done, their values and their errors.
+    def judge(self, gauge: Gauge, wanted: Tensor, final: bool) -> Judged:
+        """Return the samples that are done, with their values and error bars.
 
         A sample is done when an eigenvalue lies within the gauge's target of its outermost Ritz
         value, and none is likely to lie further out. One that is not finite gets NaN and Inf.
@@ -99,7 +109,7 @@ class Ritz:
         value, top, residual, forced = value[rows], top[rows], residual[rows], forced[rows]
         gap = gap[rows]
         if not len(rows):
-            return rows, value, value
+            return Judged(rows, value, value, value)
 
         condition, noise = self._condition(rows, top), self._noise[rows]
         # H sees less of A's non-normality than the start vector's weight does; make up for it.
@@ -108,8 +118,8 @@ class Ritz:
         gain = gauge.slope * condition
         rounding = self._displacement(gauge, rows, value, gain, noise * unseen)
         lower_share = gauge.lower_share(value)
-        rounding = rounding / lower_share
-        target = torch.maximum(target[rows] - rounding, rounding + tolerances.LEAST_TARGET)
+        reserve = rounding / lower_share
+        target = torch.maximum(target[rows] - reserve, reserve + tolerances.LEAST_TARGET)
 
         limit = (tolerances.FAR_LIMIT_FACTOR * value.abs() + 1).clamp(max=gauge.limit)
         levels = torch.stack((value + target, limit), 1)
@@ -123,9 +133,9 @@ class Ritz:
         rows, value = rows[done], value[done]
         above = self._upper_bar(gauge, rows, value, target[done], none_past_bar[done])
         below = gap[done] + self._displacement(gauge, rows, value, gain[done], residual[done])
-        error = torch.maximum(below / lower_share[done], above) + rounding[done]
         lost = self._non_finite[rows]
-        return rows, value.masked_fill(lost, math.nan), error.masked_fill(lost, math.inf)
+        below, above = ((x + rounding[done]).masked_fill(lost, math.inf) for x in (below, above))
+        return Judged(rows, value.masked_fill(lost, math.nan), below, above)
 
     def _witness(self, gauge: Gauge) -> tuple[Tensor, Tensor, Tensor]:
         """Return each sample's outermost value, the Ritz value that vouches for it, and their gap.
@@ -139,11 +149,22 @@ class Ritz:
             witness = (levels - gauge.slope * self.residuals).argmax(1)
         return value, witness, value - levels.gather(1, witness[:, None])[:, 0]
 
-    def outer_sum(self, gauge: Gauge, count: int) -> Tensor:
-        """Return the real part of the `count` outermost Ritz vectors' sum, (samples, size)."""
-        outer = gauge(self.values).argsort(dim=1, descending=True, stable=True)[:, None, :count]
-        vectors: Tensor = self._vectors.take_along_dim(outer, dim=2)
-        return vectors.sum(2).real
+    def outermost(self, gauge: Gauge, count: int) -> Tensor:
+        """Return which Ritz values are among the `count` outermost, one for each conjugate pair."""
+        levels = gauge(self.values)
+        least = levels.topk(min(count, levels.shape[1])).values[:, -1:]
+        return (levels >= least) & (self.values.imag >= 0)
+
+    def sum_of(self, chosen: Tensor) -> Tensor:
+        """Return the complex sum of the `chosen` Ritz vectors, (samples, size)."""
+        total: Tensor = (self._vectors * chosen[:, None]).sum(2)
+        return total
+
+    def weights_in(self, coordinates: Tensor, rows: Tensor) -> Tensor:
+        """Return how much of each Ritz vector of `rows` these vectors hold, (rows, size)."""
+        vectors = self._vectors[rows]
+        weights: Tensor = torch.linalg.solve_ex(vectors, coordinates[..., None].to(vectors))[0]
+        return weights[..., 0]
 
     def _condition(self, rows: Tensor, top: Tensor) -> Tensor:
         """Return the condition number in H of each of `rows`' Ritz value number `top`.

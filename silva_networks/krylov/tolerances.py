@@ -19,6 +19,8 @@ LEAST_SQUARED_TOGETHER = 2
 BASIS_COPIES = 1.5
 # Squaring needs this many matrices a sample: the matrix, its power, the next one, and headroom.
 MATRIX_COPIES = 4
+# Plain powers need this many vectors a sample, with the copies that a product makes.
+POWER_COPIES = 4
 # Padding small samples to the largest saves products. It is given up when it would take more than
 # this share of the budget,
 COSTLY_PADDING_SHARE = 1 / 8
@@ -75,10 +77,6 @@ COARSE_DEGREE = 3
 COARSE_CAPACITY = 40
 COARSE_STRIDE = 6
 COARSE_PRODUCTS = 600
-# A power's eigenvalues do not tell the map's. Those are found from a sum of this many outermost
-# Ritz vectors, in this many steps.
-OUTER_DIRECTIONS = 4
-DIRECTION_STEPS = 8
 
 # --- Samples that are measured apart from their batch ---
 
@@ -93,12 +91,17 @@ STRAGGLER_SHARE = 1 / 4
 # For one radius alone, Arnoldi runs on this power of the map. That takes a few more products, but
 # a fifth of the orthogonalisation and far smaller eigenproblems. The next tables go by degree.
 POWER_DEGREE = 5
+# A power's Ritz vector counts as one of the map's if its residual is below this share of its value.
+CONVERGED_RITZ_SHARE = 0.1
+# Its rough eigenvalue must be within this share of a root of that value. The roots of a fifth power
+# lie 1.18 times their size apart.
+ROOT_MISMATCH = 0.3
 # The width up to which forming the matrix is cheaper than searching it.
 FORMED_WIDTH = {1: 160, POWER_DEGREE: 64}
 # The basis length. A power spreads the outer eigenvalues apart, and so needs fewer vectors.
 CAPACITY = {1: 32, POWER_DEGREE: 24}
 # The Arnoldi steps between looks at the Ritz values, each of which solves an eigenproblem.
-STRIDE = {1: 16, POWER_DEGREE: 6}
+STRIDE = {1: 16, POWER_DEGREE: 4}
 # The width up to which the matrix is formed after all, if the search does not settle. The dense
 # eigenproblem's cost grows with its cube.
 FALLBACK_WIDTH = 1024
@@ -155,6 +158,30 @@ PROJECTION_MARGIN = 3
 NORM_PROBES = 2
 # The margin on the rounding that follows from that norm, which the probes can only underestimate.
 NORM_MARGIN = 4
+
+# --- The lower end of a bar, where disturbances travel (see drift.py) ---
+
+# Drift is measured on the sum of this many outermost Ritz vectors.
+OUTER_DIRECTIONS = 4
+# Any search outlasts a journey along an axis that is shorter than this.
+SHORTEST_JOURNEY = 8
+# The logarithm of the weights' range along an axis. A product's rounding can be that of its largest
+# entry, as an FFT's is, and even twice this leaves the smallest ones three digits.
+TILT_RANGE = 4.0
+# The most that it may be between neighbours, so that a parabola describes its effect.
+STEEPEST_TILT = 0.25
+# The margin on that parabola's depth. The true fall is twice as deep where a disturbance seldom
+# moves, and never backwards.
+DRIFT_MARGIN = 3
+
+# --- The ceiling from plain powers (see powers.py) ---
+
+# The radii that are tried, as shares of the limit. They fall from 1 - 1e-3, ever further apart.
+CEILING_LEVELS = 1 - torch.logspace(-3, -0.01, 200, dtype=torch.float64, device="cpu")
+# The bound on the chance of an eigenvalue beyond the ceiling, of which rounding takes a part.
+CEILING_RISK = 1e-4
+# The products between looks at how far the ceiling still falls.
+CEILING_STRIDE = 100
 
 # --- Error bars of a formed matrix (see dense.py) ---
 

@@ -103,7 +103,7 @@ def test_the_eigenvalues_are_the_maps_and_not_its_powers():
     found = of_values(disc(0.3, -0.8, 0.7j), detail=1)
     values, residuals = found.found.eigenvalues[0]
     for true in (-0.8, 0.7j):
-        nearest = (values - true).abs().argmin()
+        nearest = (values - true).abs().nan_to_num(math.inf).argmin()
         assert abs(values[nearest] - true) < 1e-3
         assert residuals[nearest] < 1e-2
 
@@ -111,7 +111,9 @@ def test_the_eigenvalues_are_the_maps_and_not_its_powers():
 def test_a_map_with_one_eigenvalue_shows_no_other():
     found = Searched(lambda z: 0.5 * z, torch.zeros(1, WIDTH), detail=1)
     values, residuals = found.found.eigenvalues[0]
-    assert values[residuals < 1e-2].tolist() == pytest.approx([0.5])
+    shown = values[residuals < 1e-2].tolist()
+    assert shown
+    assert shown == pytest.approx([0.5] * len(shown))
 
 
 @pytest.mark.parametrize("rtol", [1e-3, 2e-2, 0.3])
@@ -130,7 +132,7 @@ def test_stragglers_and_groups_run_alone(memory):
         asked.append(rows.tolist())
         return rotation(values[rows])
 
-    found = of_values(*values, alone=alone, memory=memory)
+    found = of_values(*values, alone=alone, memory=memory, parts=None)
     assert ((found.value[0] - values.abs().amax(1)).abs() <= found.error[0]).all()
     assert asked == ([[2]] if memory == 2**30 else [[0, 1, 2], [3, 4, 5], [6, 7]])
     assert len(found.states) <= (122 if memory == 2**30 else 0)

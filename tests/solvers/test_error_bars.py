@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from silva_networks import spectrum
 from silva_networks.krylov import Gauge, extents
-from silva_networks.krylov.extents import sample_groups
+from silva_networks.krylov.groups import sample_groups
 from silva_networks.samples import Leading
 
 EPS32 = torch.finfo(torch.float32).eps
@@ -188,7 +188,9 @@ def test_the_lower_side_counts_the_condition_number(rtol, seed):
     """The eigenvalues are 0.5 and less, but at first the Ritz values lie well beyond them."""
     matrix = band(0.5, 0.3) + 0.5 * torch.randn(200, 200).double().triu(1) / 200**0.5
     matrix[-2, -1] = 20
-    measured = of_matrix(matrix, Gauge(rtol=rtol, limit=math.inf), detail=1, seed=seed)
+    gauge = Gauge(rtol=rtol, limit=math.inf)
+    # Without an allowance for drift, so that the search's own bar must hold.
+    measured = of_matrix(matrix, gauge, detail=1, seed=seed, parts=None)
     projection = Projection(matrix, measured)
     assert measured.methods == {"arnoldi"}
     assert measured.covers(0.5)

@@ -4,6 +4,8 @@ Each is block diagonal. A search starts from a random vector, so it cannot tell 
 matrix of the same spectrum and conditioning.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -33,12 +35,16 @@ def large_maps(family: str, radii: Tensor) -> tuple[Tensor, Tensor]:
 def measure_coarsely(
     matrices: Tensor, eigenvalues: Tensor, tallies: list[Tally], seed: int = 0
 ) -> None:
-    """As an audit does: once for plain iteration, and once with a damped radius beside it."""
-
     def f(z: Tensor) -> Tensor:
         return (z[:, :, None] @ matrices)[:, :, 0]
 
-    z = torch.zeros(matrices.shape[:3])
+    tally_coarse_bars(f, torch.zeros(matrices.shape[:3]), eigenvalues, tallies, seed)
+
+
+def tally_coarse_bars(
+    f: Callable[[Tensor], Tensor], z: Tensor, eigenvalues: Tensor, tallies: list[Tally], seed: int
+) -> None:
+    """As an audit does: once for plain iteration, and once with a damped radius beside it."""
     options = {"precision": torch.finfo().eps, "coarse": True, "seed": seed}
     for gauges in ([Gauge(1.0)], [Gauge(0.5), Gauge(1.0)]):
         found = extents(f, z, Leading(z.shape, 1), gauges, **options)
