@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from silva_networks.jacobian import Jacobian
+from silva_networks.jacobian import call_with_graph, pullback
 from silva_networks.krylov import resolvent
 from silva_networks.precision import widened
 from silva_networks.samples import Leading
@@ -91,13 +91,12 @@ def _both_gradients(
     if on_a_family:
         family = find_family(probe)
         f, w = family.quotient(f, z), family.across(w)
-    with torch.enable_grad():
-        fz = f(z)
+    fz, leaf = call_with_graph(f, z)
     # An f that differentiates an energy makes a new leaf at each call, which is no parameter.
-    used = {key: leaf for key, leaf in leaves_of(fz).items() if key in lasting}
+    used = {key: each for key, each in leaves_of(fz).items() if key in lasting}
     parameters = _not_upstream(used, probe, train_pass, tape)
     samples = Leading(z.shape, 0) if probe.samples.lopsided else probe.samples
-    vjp = Jacobian(f, z, "autograd").vjp
+    vjp = pullback(fz, leaf)
     adjoint = resolvent(vjp, w, samples, tol.ADJOINT_RTOL, tol.SOLVE_BUDGET, probe.targets.memory)
     if not adjoint.converged:
         raise Unmeasurable("the exact implicit gradient could not be solved for")
