@@ -73,6 +73,7 @@ class Plan:
             memory=settings.memory_mib * MIB,
             scorer=self.scorer,
             coarse=settings.effort != "thorough",
+            keeps_steps=settings.effort != "quick",
         )
 
 

@@ -38,10 +38,9 @@ class Positions:
 
     def norms(self, parts: Sequence[Tensor]) -> Tensor:
         """Return each position's 2-norm in float64, shaped as `owners`. See `Pieces.parts_of`."""
-        norms: Tensor = torch.linalg.vector_norm(
-            parts[self.part], dim=self.feature_axis, dtype=widest_dtype(parts[self.part])
-        )
-        return norms
+        part = parts[self.part]
+        # `vector_norm` is several times slower along any axis but the last.
+        return part.to(widest_dtype(part), copy=True).square_().sum(self.feature_axis).sqrt_()
 
     def name(self, flat_index: int) -> str:
         """Return a position's place in its sample, as in "token 3" or "pixel (4, 7)"."""

@@ -49,6 +49,8 @@ class Targets:
     """Reads the model's answers, and scores them by the audit's metric."""
     coarse: bool = False
     """Whether the figures of a large sample need only be as precise as its verdict."""
+    keeps_steps: bool = False
+    """Whether several measurements will follow the solve, so that its steps are worth keeping."""
 
 
 @dataclass(frozen=True, eq=False)
