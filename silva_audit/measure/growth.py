@@ -26,12 +26,15 @@ def measure_growth(probe: Probe, records: Records) -> Growth:
     if not trusts_autodiff(records):
         raise Unmeasurable("it needs J^T, and autodiff cannot be trusted here")
     samples, jacobian = probe.samples, without_family(probe, records).jacobian(records)
-    rtol = tol.COARSE_SINGULAR_VALUE_RTOL if probe.is_coarse else tol.SINGULAR_VALUE_RTOL
+    gauge = Gauge(rtol=tol.SINGULAR_VALUE_RTOL, limit=torch.inf)
+    if probe.is_coarse:
+        # J^T J has no negative eigenvalue, and a search that looks only to the right ends sooner.
+        gauge = Gauge(None, rtol=tol.COARSE_SINGULAR_VALUE_RTOL, limit=torch.inf)
     squared = extents(
         lambda v: jacobian.vjp(jacobian.jvp(v)),
         probe.z,
         samples,
-        [Gauge(rtol=rtol, limit=torch.inf)],
+        [gauge],
         precision=jacobian.precision,
         memory=probe.targets.memory,
         coarse=probe.is_coarse,

@@ -1,6 +1,9 @@
 """Solves from other starting states.
 
 Five other starts are tried. They can find other fixed points, but cannot rule them out.
+
+Above 10,000 elements a sample, a solve that has nearly converged is spared its last steps: an entry
+within 2% of its value at the model's stable fixed point gets that value. A thorough audit does not.
 """
 
 import math
@@ -8,6 +11,8 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+
+from silva_networks.solvers import SolverConfig
 
 from ..report.evidence import Restarts
 from . import tolerances as tol
@@ -38,13 +43,21 @@ def measure_restarts(probe: Probe, records: Records) -> Restarts:
     unit_noise, scaled_noise = probe.noise(), probe.entry * probe.noise()
     # Unit noise reaches basins that a small state's own scale does not.
     starts = [-own, scaled_noise, -3 * scaled_noise, unit_noise, -unit_noise]
-    radii = filled(probe.values(records.get("damped_radius"), "damped_radius"), 0.0).to(own.device)
+    known_radii = probe.values(records.get("damped_radius"), "damped_radius")
+    radii = filled(known_radii, 0.0).to(own.device)
+    is_stable = bool((filled(known_radii, math.inf) < 1).all())
     margin = (1 - radii).abs().clamp(min=tol.SMALLEST_MARGIN) / probe.alpha
     reached, cosines = [own], []
     count = torch.ones(probe.samples.count, dtype=torch.int64, device=own.device)
+    # A state with this residual is about NEARLY_CONVERGED from its fixed point.
+    rough = replace(config, tol=max(tolerance, tol.NEARLY_CONVERGED * margin.min().item()))
     for start in starts:
-        z = probe.trial_solve(config, start).z
-        scale, residual = torch.maximum(probe.scale, norms(z)), norms(probe.f(z) - z)
+        if probe.is_coarse and is_stable:
+            z, fz = _restarted(probe, rough, config, start, own)
+        else:
+            z = probe.trial_solve(config, start).z
+            fz = probe.f(z)
+        scale, residual = torch.maximum(probe.scale, norms(z)), norms(fz - z)
         vanished = (norms(own) == 0) & (norms(z) < tol.VANISHED_SHARE * norms(start))
         arrived = (residual <= tol.RESTART_SLACK * tolerance * scale) | vanished
         error = (residual + torch.finfo(z.dtype).eps * scale) / margin
@@ -64,6 +77,30 @@ def measure_restarts(probe: Probe, records: Records) -> Restarts:
         alignment=alignment.tolist(),
         family_change=family_change,
     )
+
+
+def _restarted(
+    probe: Probe, rough: SolverConfig, config: SolverConfig, start: Tensor, own: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return where a solve from `start` ends, and f there. It is hastened if that is `own`.
+
+    After a `rough` solve, each entry that is all but back is put back, and the others go on. An
+    entry in another basin, however small, stays there and so keeps its chance to move the rest.
+    """
+    solved, norms = probe.trial_solve(rough, start), probe.samples.norms
+    if not solved.converged:
+        return solved.z, probe.f(solved.z)
+    z, reach = solved.z, tol.RETURNED_ENTRY * own.abs()
+    for _ in range(tol.RETURNING_STEPS):
+        if (norms(z - own) > tol.RETURNED_ENTRY * probe.scale).any():
+            break
+        z = torch.where((z - own).abs_() <= reach, own, z)
+        fz = probe.f(z)
+        if (norms(fz - z) <= config.tol * probe.scale).all():
+            return z, fz
+        z = z.lerp(fz, probe.alpha)
+    z = probe.trial_solve(config, solved.z).z
+    return z, probe.f(z)
 
 
 def _change_along(probe: Probe, family: Family, own: Tensor) -> float:

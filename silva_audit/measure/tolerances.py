@@ -268,6 +268,12 @@ DISTINCT_DISTANCE = 0.03
 DISTINCT_ABOVE_ERROR = 3
 # That error is the residual over the gap between the radius and 1, taken as at least this.
 SMALLEST_MARGIN = 1e-6
+# Once a large sample's restart is about this near to its end, an entry within this share of the
+# model's own is put back. Together they are less than DISTINCT_DISTANCE.
+NEARLY_CONVERGED = 5e-3
+RETURNED_ENTRY = 0.02
+# Ever fewer entries are then left, so this many steps do if it is heading there, at any radius.
+RETURNING_STEPS = 8
 # A restart that ends below this share of its start has reached a fixed point at zero.
 VANISHED_SHARE = 1e-3
 
@@ -275,7 +281,8 @@ VANISHED_SHARE = 1e-3
 
 # The precision of the squared singular value, so 1% for the value itself.
 SINGULAR_VALUE_RTOL = 2e-2
-# The same for a large sample. No rule judges the value, and its bar decides whether to search on.
+# The same for a large sample, or as a share of 1 if that is more. No rule judges the value, and its
+# bar decides whether to search on.
 COARSE_SINGULAR_VALUE_RTOL = 0.1
 # The longest power of the iteration that is tried.
 LONGEST_POWER = 256

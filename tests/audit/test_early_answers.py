@@ -109,3 +109,34 @@ def test_even_stairs_that_every_second_difference_misses_are_jumps(monkeypatch):
     found, point = judged("discontinuous-transition", f, torch.ones(1, 2))
     assert found.status == "warn"
     assert point.jumps.size == pytest.approx([0.5 * step], rel=1e-2)
+
+
+@pytest.mark.parametrize("resting", [0.0, 100.0], ids=["from zero", "on an offset"])
+@pytest.mark.parametrize(("gain", "status"), [(2.0, "warn"), (0.5, "pass")])
+def test_a_tiny_latch_that_moves_the_rest_only_later_is_another_fixed_point(resting, gain, status):
+    """Entry 0 may stick at -1. Entry 1 then creeps up by 20, and past 15 it shifts all others."""
+
+    def f(z):
+        latch, level, rest = z[:, :1], z[:, 1:2], z[:, 2:]
+        flipped = 20 * (-2 * latch).clamp(0, 1) * (gain > 1)
+        raised = (level - resting).clamp(0, 20) * (level - resting < 21)
+        shift = 10 * (level - resting - 15).clamp(0, 1) * (latch < 0)
+        following = torch.tanh(gain * latch), resting + 0.9 * raised + 0.1 * flipped
+        return torch.cat((*following, 0.01 * rest + 100 + shift), 1)
+
+    start = torch.cat((torch.tensor([[1.0, resting]]), torch.zeros(1, WIDTH)), 1)
+    assert judged("path-dependent", f, start)[0].status == status
+
+
+def test_the_growth_along_a_few_entries_of_a_large_sample():
+    rates = 0.5 * torch.rand(1, WIDTH)
+    links = torch.zeros(1, WIDTH)
+    links[:, 1:17] = 1.2
+    found, point = judged(
+        "transient-growth",
+        lambda z: 1 + torch.where(links > 0, links * z.roll(1), rates * z * (links.roll(-1) == 0)),
+        torch.zeros(1, WIDTH),
+    )
+    assert found.status == "warn"
+    assert point.growth.singular_value == pytest.approx([1.2], rel=0.02)
+    assert point.growth.peak == pytest.approx([1.2**16], rel=0.02)

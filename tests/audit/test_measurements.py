@@ -183,3 +183,21 @@ def test_a_rule_names_the_module_to_blame(rule, host, body):
 def test_a_parameter_without_a_gradient_is_named():
     found = finding(audit(*faulty.forgotten_parameter("cortex", 8)), "gradient-mismatch")
     assert found.where == "1.gain" and "1.gain.weight" in found.message
+
+
+def test_the_gradient_of_a_loop_whose_result_only_the_next_solve_reads():
+    class Two(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = linear(8), linear(8)
+
+        def forward(self, x):
+            with torch.no_grad():
+                z = silva.fixed_point(lambda z: torch.tanh(self.first(z) + x), 0 * x, AMPLE).z
+            for _ in range(30):
+                z = torch.tanh(self.first(z) + x)
+            return silva.fixed_point(lambda y: torch.tanh(self.second(y) + z), 0 * x, AMPLE).z
+
+    point = audit(Two(), torch.randn(4, 8), select=["gradient-mismatch"]).points[0]
+    assert point.gradient.cosine == pytest.approx(1, abs=1e-3)
+    assert point.gradient.size_ratio == pytest.approx(1, abs=1e-3)
