@@ -1,5 +1,6 @@
 """The laws by which a solver makes its next iterate from f's arguments z and results f(z)."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -21,6 +22,8 @@ def fitted_alpha(z: Tensor, fz: Tensor, following: Tensor) -> float | None:
     """Return the damping for which following = z + alpha (f(z) - z), if there is one."""
     if torch.equal(following, fz):
         return 1.0
+    if _strays(z, fz, following):
+        return None
     direction, step = (widened(fz) - widened(z)), (widened(following) - widened(z))
     length = size(direction)
     if length == 0:
@@ -33,6 +36,25 @@ def fitted_alpha(z: Tensor, fz: Tensor, following: Tensor) -> float | None:
         if is_damped(z, fz, following, rounded := float(f"{alpha:.{digits}g}"), share=0.0):
             return rounded
     return float(f"{alpha:.4g}")
+
+
+def _strays(z: Tensor, fz: Tensor, following: Tensor) -> bool:
+    """Return whether a few of a large step's entries already lie too far off for any damping."""
+    if z.numel() < tol.LARGE_STEP:
+        return False
+    start, image, end = (widened(_few_entries(each)) for each in (z, fz, following))
+    direction, step = image - start, end - start
+    off = step - direction * (step * direction).sum() / direction.square().sum()
+    return size(off) > tol.LAW_GAP * (size(z) + size(following)) + rounding(z, fz)
+
+
+def _few_entries(tensor: Tensor) -> Tensor:
+    """Return the first slices along a tensor's longest axis.
+
+    Whatever is fitted, the best fit to these leaves no larger a gap than that to all entries.
+    """
+    length = max(tensor.shape)
+    return tensor.narrow(tensor.shape.index(length), 0, math.ceil(tol.FIRST_LOOK * length))
 
 
 def is_damped(
@@ -53,6 +75,16 @@ def is_in_span(step: Tensor, residuals: Sequence[Tensor]) -> bool:
 
     Each sample may have its own combination, along either of the first two axes.
     """
+    allowed = tol.SPAN_GAP * size(step)
+    if step.numel() >= tol.LARGE_STEP:
+        few = [_few_entries(residual) for residual in residuals]
+        if not _is_near_span(_few_entries(step), few, allowed):
+            return False
+    return _is_near_span(step, residuals, allowed)
+
+
+def _is_near_span(step: Tensor, residuals: Sequence[Tensor], allowed: float) -> bool:
+    """Return whether a step is within a distance of the span, or too narrow to tell."""
     target = torch.atleast_1d(widened(step).nan_to_num(0, 0, 0))
     basis = torch.stack([torch.atleast_1d(widened(r).nan_to_num(0, 0, 0)) for r in residuals], -1)
     too_narrow = target.numel() <= len(residuals)
@@ -65,6 +97,6 @@ def is_in_span(step: Tensor, residuals: Sequence[Tensor]) -> bool:
             too_narrow = too_narrow or (axis == 0 and target.ndim > 1)
             continue
         q = torch.linalg.qr(columns.reshape(len(rows), -1, len(residuals)))[0]
-        if size(rows - q @ (q.mT @ rows)) <= tol.SPAN_GAP * size(rows):
+        if size(rows - q @ (q.mT @ rows)) <= allowed:
             return True
     return bool(too_narrow)

@@ -1,7 +1,8 @@
 """A recorded round as a transition f on one packed state."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -104,11 +105,14 @@ class Replay:
         if self.frozen or any(lag > 1 for _, lag in self.slots):
             return self
         states = self._pushed_states()
-        rounds = [self.values(parts) for parts in states]
+        # The second round only serves to confirm a damping, and most loops have none.
+        round_from = cache(lambda k: self.values(states[k]))
         undamped: dict[Source, Source] = {}
         alphas = set()
         for k, (source, _) in enumerate(self.slots):
-            for candidate, alpha in self._dampings(source, [parts[k] for parts in states], rounds):
+            for candidate, alpha in self._dampings(
+                source, [parts[k] for parts in states], round_from
+            ):
                 undamped[source] = candidate
                 alphas.add(alpha)
                 break
@@ -117,21 +121,21 @@ class Replay:
         return replace(self, alpha=alphas.pop(), undamped=undamped)
 
     def _dampings(
-        self, source: Source, starts: list[Tensor], rounds: list[Values]
+        self, source: Source, starts: list[Tensor], round_from: Callable[[int], Values]
     ) -> Iterator[tuple[Source, float]]:
         """Yield each y of the round and alpha != 1 for which the source is z + alpha (y - z)."""
-        made = rounds[0][source, 0]
-        for (candidate, lag), value in rounds[0].items():
+
+        def step(k: int, candidate: Source) -> tuple[Tensor, Tensor, Tensor]:
+            fz, following = (self._made(round_from(k), source, each) for each in (candidate, None))
+            return as_real(starts[k]), as_real(fz), as_real(following)
+
+        made = round_from(0)[source, 0]
+        for (candidate, lag), value in round_from(0).items():
             alike = geometry_of(value.tensor).covers(geometry_of(made.tensor))
             if lag or not alike or value.tensor.dtype != made.tensor.dtype or value.offset:
                 continue
-            first, second = (
-                [as_real(t) for t in (z, self._made(v, source, candidate), self._made(v, source))]
-                for z, v in zip(starts, rounds, strict=True)
-            )
-            alpha = fitted_alpha(*first)
-            z, fz, following = second
-            if alpha and abs(alpha - 1) > tol.LAW_GAP and is_damped(z, fz, following, alpha):
+            alpha = fitted_alpha(*step(0, candidate))
+            if alpha and abs(alpha - 1) > tol.LAW_GAP and is_damped(*step(1, candidate), alpha):
                 yield candidate, alpha
 
     def divides_by_vanishing(self, parts: Sequence[Tensor]) -> bool:

@@ -48,6 +48,10 @@ LAW_GAP = 1e-3
 LAW_EPS = 4
 # A damping below this would be hard to tell from rounding.
 SMALLEST_ALPHA = 1e-4
+# Most callables obey no law. A step of this many entries is first tried on this share of them,
+# which leaves a sample more entries than SPAN_STEPS.
+LARGE_STEP = 2**15
+FIRST_LOOK = 1 / 16
 # An accelerated step is within this share of the span of the earlier residuals. It is tested for
 # this many steps, and only while a step is this many times its rounding.
 SPAN_GAP = 1e-2
