@@ -23,7 +23,7 @@ from .dataflow.discovery import Discovery, Surveys, discover, without_recording
 from .dataflow.early_ends import EarlyEnds
 from .dataflow.memory import rewritten_buffer
 from .dataflow.passes import Pass, Stage, Staging, plain_pass, recorded_pass, steered_pass
-from .dataflow.steering import Overwrite, Steerer
+from .dataflow.steering import Overwrite, Spared, Steerer
 from .equilibrium import Equilibrium, Key
 from .modes import has_plain_modes, noting_mode_reads
 from .own_code import definition_place, may_loop
@@ -56,6 +56,8 @@ class ForwardPass:
     """How to end each loop whose step changes after fewer rounds, by its place."""
     ignores_mode: bool = False
     """Whether it is known that its solves would be the very same in the other mode."""
+    spared_by: Callable[[Sequence[Overwrite]], Spared | None] | None = None
+    """Returns what a pass with some of the `overwrites` need not compute."""
     shortcuts: dict[tuple[Key, bool], Shortcut] = field(default_factory=dict)
     """What `Runner.steered_output` has recorded of this pass, to spare it further ones."""
     skipped_results: dict[Key, Any] = field(default_factory=dict)
@@ -164,6 +166,7 @@ class Runner:
             ending,
             discovery.early_ends,
             has_plain_modes(self.subject) and not mode_reads.may_bear_on(discovery.equilibria),
+            discovery.spared_by,
         )
 
     def run_plainly(self, call: Call, inside: Context) -> Pass:
@@ -191,9 +194,10 @@ class Runner:
             state, own = previous, equilibrium.trace.last_call[0]
         run = partial(self._steered, like, equilibrium, overwrites)
         if equilibrium.own_solver:  # Its adapter skips the solve.
-            return run(state, None)
+            return run(state, None, None)
         if (equilibrium.key, from_previous) not in like.shortcuts:
-            shortcut = Shortcut(equilibrium.packing, own, like.output)
+            spared = like.spared_by(overwrites) if like.spared_by else None
+            shortcut = Shortcut(equilibrium.packing, own, like.output, spared)
             like.shortcuts[equilibrium.key, from_previous] = shortcut
         return like.shortcuts[equilibrium.key, from_previous].output(state, run)
 
@@ -204,6 +208,7 @@ class Runner:
         overwrites: Sequence[Overwrite],
         state: Tensor,
         tail: Tail | None,
+        spared: Spared | None,
     ) -> Any:
         """Return the output of a real pass that is steered to a state, and that `tail` records."""
         states = {each.key: each.z for each in like.equilibria if _is_skippable(each, equilibrium)}
@@ -214,7 +219,7 @@ class Runner:
         staging = partial(self._stage, like.call, False, False in self._needs_grad, tail, steering)
         if equilibrium.key in like.overwrites:
             parts = equilibrium.packing.unpack_parts(state)
-            done = steered_pass(staging, Steerer(overwrites, parts, write))
+            done = steered_pass(staging, Steerer(overwrites, parts, write, spared))
         else:
             done = plain_pass(staging)
         if done.error is not None:

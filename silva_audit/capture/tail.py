@@ -5,6 +5,7 @@ pass used, runs each later operation again, and copies the result over that oper
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,10 +15,15 @@ from torch import Tensor
 
 from silva_networks.packing import Packing, is_inexact
 
+from ..errors import AuditError
 from ..runtime.call import Call, tensors_in
 from .dataflow.operators import map_tensors, operator_of, results_of, split_arguments
 from .dataflow.recording import DispatchMode
+from .dataflow.steering import Spared
 from .tolerances import LARGEST_TAIL, REPLAYED_OUTPUT_EPS
+
+Run = Callable[[Tensor, "Tail | None", Spared | None], Any]
+"""Returns the output of a real pass that is steered to a state, and that a tail may record."""
 
 
 class _AnotherCourse(Exception):
@@ -109,30 +115,44 @@ class Shortcut:
     """Gives the outputs for the states of one loop: by real passes, until their tail is trusted.
 
     A tail is trusted once a replay from the loop's own state has turned another output back into
-    the model's own. That shows that it holds all that lies between the state and the output.
+    the model's own. That shows that it holds all that lies between the state and the output, and
+    that the output draws on nothing which its pass was `spared`.
     """
 
-    def __init__(self, packing: Packing, own_state: Tensor, own_output: Any) -> None:
+    def __init__(
+        self, packing: Packing, own_state: Tensor, own_output: Any, spared: Spared | None
+    ) -> None:
         self._unpack, self._own_state = packing.unpack_parts, own_state
-        self._own_output = own_output
+        self._own_output, self._spared = own_output, spared
         self._tail: Tail | None = None
         self._has_failed = False
 
-    def output(self, state: Tensor, run: Callable[[Tensor, Tail | None], Any]) -> Any:
-        """Return the output for a state. `run` makes a real pass, which a tail may record."""
+    def output(self, state: Tensor, run: Run) -> Any:
+        """Return the output for a state."""
         if self._tail or self._has_failed:
             replayed = self._tail.replayed(self._unpack(state)) if self._tail else None
-            return run(state, None) if replayed is None else replayed
-        tail = Tail(self._unpack(state))
-        tail.output = run(state, tail)
-        output = _copied(tail.output)
-        if not _is_alike(output, self._own_output):
-            again = tail.replayed(self._unpack(self._own_state))
-            if again is not None and _is_alike(again, self._own_output):
-                self._tail = tail
-            else:
-                self._has_failed = True
+            return run(state, None, None) if replayed is None else replayed
+        if self._spared:
+            with suppress(AuditError):  # Some operation may refuse what stands in for the rounds.
+                output, is_borne_out = self._record(state, run, self._spared)
+                if is_borne_out:
+                    return output
+            self._spared = None
+        output, is_borne_out = self._record(state, run, None)
+        self._has_failed = not is_borne_out
         return output
+
+    def _record(self, state: Tensor, run: Run, spared: Spared | None) -> tuple[Any, bool]:
+        """Return a real pass's output, and whether it is the model's own or leads back to that."""
+        tail = Tail(self._unpack(state))
+        tail.output = run(state, tail, spared)
+        output = _copied(tail.output)
+        if _is_alike(output, self._own_output):
+            return output, True
+        again = tail.replayed(self._unpack(self._own_state))
+        if again is not None and _is_alike(again, self._own_output):
+            self._tail = tail
+        return output, self._tail is not None
 
 
 def _is_alike(output: Any, other: Any) -> bool:

@@ -130,6 +130,8 @@ class CallTap:
             self._begin()  # The calls so far were for something else, or of another structure.
             return self.enter(frame)
         self.is_ruled_out, self._has_ended = self._recording.now in self._binding, True
+        if self.is_ruled_out:  # Its tensors are let go of, or they would seem to outlive the pass.
+            self._first = self._previous = None
         return None
 
     def _leave(self, call: _Call, result: Any) -> None:

@@ -20,7 +20,8 @@ from .memory import buffers_read
 from .passes import Staging, plain_pass, recorded_pass
 from .runs import worst_runs
 from .settling import NEVER_SETTLES
-from .steering import Overwrite
+from .spared import spared_by
+from .steering import Overwrite, Spared
 from .strangers import find_steering_export, find_strangers
 from .survey import Capture, Survey
 from .switchboard import runs_key
@@ -48,6 +49,8 @@ class Discovery:
     """The buffers that each loop whose step changes reads, as a log's values, by its place."""
     steering_export: Callable[[], str | None] | None = None
     """Returns where floats leave torch and then steer the outputs, which may take more passes."""
+    spared_by: Callable[[Sequence[Overwrite]], Spared | None] | None = None
+    """Returns what a pass with some of the `overwrites` need not compute."""
 
 
 def without_recording(staging: Staging) -> Discovery:
@@ -172,6 +175,7 @@ class _Outcome:
             early_ends=early_ends,
             buffers=self._buffers,
             steering_export=partial(find_steering_export, survey, done.log, self._trials),
+            spared_by=partial(spared_by, done.log, done.output_values),
         )
 
     def _considered(self, loop: Loop, never_settles: bool) -> ConsideredLoop:

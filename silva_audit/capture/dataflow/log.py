@@ -125,6 +125,10 @@ class Log:
         """The moments, counted in operations, at which Python read a floating-point number."""
         self.last_seen: dict[int, int] = {}
         """The last moment at which Python read a value."""
+        self.answers: dict[int, tuple[complex, list[int]]] = {}
+        """Each number that Python got from an operator, and the values read, by the tick."""
+        self.converted: set[int] = set()
+        """The values that became a list, an array or an address."""
         self.survivors: list[int] = []
         """The values that outlived the pass."""
         self._escaped_values = array("i")

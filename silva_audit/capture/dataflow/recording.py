@@ -134,6 +134,8 @@ class Recording(DispatchMode):
         if self.is_paused:
             return tensor
         self.note_reading(tensor)
+        if content := self._storages.content(tensor):
+            self.log.converted.add(content.whole.value)
         self._has_made_an_array |= to_array and self._is_data(tensor)
         return self._exported(tensor)
 
@@ -367,6 +369,9 @@ class Recording(DispatchMode):
         log = self.log
         if self._hidden or not tensors:
             return
+        if isinstance(result, int | float | complex):
+            contents = filter(None, map(self._storages.content, tensors))
+            log.answers[log.tick] = result, [content.whole.value for content in contents]
         if isinstance(result, float | complex):
             content = self._storages.content(tensors[0])
             log.add_float_read(content.whole.value if content else NO_VALUE)

@@ -6,13 +6,14 @@ tensors to overwrite.
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .blanks import Blanks
 from .geometry import Geometry
 from .log import OUTSIDE, Log
 from .operators import INSERTION, new_among, operator_of, results_of, split_arguments
@@ -40,6 +41,15 @@ class Overwrite(NamedTuple):
     """The tick after which to overwrite it."""
     is_read: bool = False
     """Whether the loop's last round reads it. If not, it is what that round or the solver gives."""
+
+
+class Spared(NamedTuple):
+    """What a steered pass need not compute, by the tick."""
+
+    operations: Mapping[int, tuple[object, int]] = {}
+    """The operator and the site of each operation whose values nothing needs."""
+    answers: Mapping[int, complex] = {}
+    """The numbers that Python got from the real values."""
 
 
 def spot_of(log: Log, view: View) -> Spot | None:
@@ -76,6 +86,7 @@ class Steerer(DispatchMode):
         overwrites: Sequence[Overwrite],
         parts: Sequence[Tensor | Spot],
         on_write: Callable[[Tensor, int], None] | None = None,
+        spared: Spared | None = None,
     ) -> None:
         """`on_write` is given each tensor and the number of its part, in place of the copy."""
         super().__init__()  # type: ignore[no-untyped-call]
@@ -92,6 +103,7 @@ class Steerer(DispatchMode):
         self._due: dict[int, list[tuple[Tensor, int]]] = {each.moment: [] for each in overwrites}
         self._ticks = {*self._to_read, *self._to_find, *self._due}
         self._write = on_write or self._copy
+        self._spared, self._blanks = spared or Spared(), Blanks()
         self._thread, self._is_hiding = threading.get_ident(), False
         self.missing = len(overwrites)
         """How many parts are still to be copied. Any after the pass show that it strayed."""
@@ -114,12 +126,21 @@ class Steerer(DispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not self._is_hiding and operator_of(func).is_counted:
-            self.now += 1
-            if self.now in self._ticks:
-                with torch._C.DisableTorchFunction(), torch.no_grad():
-                    self._steer(func, _made(func, args, kwargs or {}, result))
+        kwargs = kwargs or {}
+        if self._is_hiding or not operator_of(func).is_counted:
+            return func(*args, **kwargs)
+        self.now += 1
+        if self.now in self._spared.answers:
+            return self._spared.answers[self.now]
+        spared, site = self._spared.operations.get(self.now, (None, 0))
+        result = (
+            self._blanks.result(func, args, kwargs, site)
+            if func is spared
+            else func(*args, **kwargs)
+        )
+        if self.now in self._ticks:
+            with torch._C.DisableTorchFunction(), torch.no_grad():
+                self._steer(func, _made(func, args, kwargs, result))
         return result
 
     def _steer(self, func: Any, made: list[Tensor]) -> None:
