@@ -58,8 +58,18 @@ class Placed(NamedTuple):
             return tensor
         if (offset, tensor.shape, tensor.stride()) == (self.offset, *geometry[:2]):
             return tensor
+        if offset == self.offset and _is_reshaped(tensor, geometry):
+            return tensor.view(geometry.shape)  # The gradient of `as_strided` would take a copy.
         start = int(tensor.storage_offset()) + offset - self.offset
         return tensor.as_strided(geometry.shape, geometry.stride, start)
+
+
+def _is_reshaped(tensor: Tensor, geometry: Geometry) -> bool:
+    """Return whether a geometry has all of a contiguous tensor's elements, in the same order."""
+    shape = geometry.shape
+    if not tensor.is_contiguous() or math.prod(shape) != tensor.numel():
+        return False
+    return geometry.stride == tuple(math.prod(shape[k + 1 :]) for k in range(len(shape)))
 
 
 def has_storage(tensor: Tensor) -> bool:

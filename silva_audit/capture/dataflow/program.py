@@ -4,7 +4,8 @@ Autograd differentiates the replay, backward operations and optimiser steps incl
 `no_grad` are not in it, since they shape a training gradient and not the iteration.
 """
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -125,8 +126,29 @@ def _argument(tensor: Tensor, link: Link | Read, log: Log) -> _Argument:
     return _Constant(Placed(base), geometry, offset)
 
 
-def run(instructions: list[Instruction], carried: Mapping[Slot, Placed]) -> Values:
-    """Return every value of a round that is handed these values of earlier rounds."""
+def last_uses(instructions: list[Instruction], kept: Container[Source]) -> dict[int, list[Slot]]:
+    """Return the values that are not `kept`, by the position of the last to read or make each."""
+    last: dict[Slot, int] = {}
+    for each in instructions:
+        made = range(len(each.written) + len(each.created))
+        last |= {(Source(each.position, result), 0): each.position for result in made}
+        last |= {a.slot: each.position for a in each.arguments if isinstance(a, _Linked)}
+    uses = defaultdict(list)
+    for slot, position in last.items():
+        if slot[0] not in kept:
+            uses[position].append(slot)
+    return uses
+
+
+def run(
+    instructions: list[Instruction],
+    carried: Mapping[Slot, Placed],
+    dropped: Mapping[int, Sequence[Slot]],
+) -> Values:
+    """Return the values of a round that is handed these values of earlier rounds.
+
+    Those `dropped` at each position are let go of there, so that their memory serves again.
+    """
     values = dict(carried)
     observer = replay_observer()
     for instruction in instructions:
@@ -137,6 +159,8 @@ def run(instructions: list[Instruction], carried: Mapping[Slot, Placed]) -> Valu
         if observer and instruction.module is not None:
             given = [t for t, a in zip(tensors, instruction.arguments, strict=True) if _is_read(a)]
             observer(instruction.module, given, [value.tensor for value in made])
+        for slot in dropped.get(instruction.position, ()):
+            del values[slot]
     return values
 
 

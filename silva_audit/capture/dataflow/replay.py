@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from .compare import size
 from .geometry import Placed, geometry_of, laid_out
 from .laws import fitted_alpha, is_damped
 from .operators import operator_of
-from .program import Instruction, Slot, Values, run
+from .program import Instruction, Slot, Values, last_uses, run
 from .state import Carried
 from .step import Source
 
@@ -55,8 +55,8 @@ class Replay:
             buffer.detach().copy_(self._made(values, source).detach())
         return self.following(values, self.undamped)
 
-    def values(self, parts: Sequence[Tensor]) -> Values:
-        """Return every value of the round that starts from a state."""
+    def values(self, parts: Sequence[Tensor], every: bool = False) -> Values:
+        """Return what the round that starts from a state hands on and f gives, or `every` value."""
         handed = dict(self.held) | {(source, 1): t.clone() for source, t in self.memory.items()}
         for slot, part in zip(self.slots, parts, strict=True):
             mask = self.frozen.get(slot)
@@ -66,7 +66,11 @@ class Replay:
             geometry, offset, _ = self.carried[slot[0]]
             lies_so = geometry_of(tensor) == geometry or geometry.stride is None
             placed[slot] = Placed(tensor if lies_so else laid_out(tensor, geometry), offset)
-        return run(self.instructions, placed)
+        return run(self.instructions, placed, {} if every else self._last_uses)
+
+    @cached_property
+    def _last_uses(self) -> dict[int, list[Slot]]:
+        return last_uses(self.instructions, {*self.carried, *self.undamped.values()})
 
     def following(self, values: Values, instead: Mapping[Source, Source] = {}) -> list[Tensor]:
         """Return the state after a round, with some of its values read from others `instead`."""
@@ -106,7 +110,7 @@ class Replay:
             return self
         states = self._pushed_states()
         # The second round only serves to confirm a damping, and most loops have none.
-        round_from = cache(lambda k: self.values(states[k]))
+        round_from = cache(lambda k: self.values(states[k], every=True))
         undamped: dict[Source, Source] = {}
         alphas = set()
         for k, (source, _) in enumerate(self.slots):
@@ -140,7 +144,7 @@ class Replay:
 
     def divides_by_vanishing(self, parts: Sequence[Tensor]) -> bool:
         """Return whether some divisor is far smaller at this state than in the recorded round."""
-        early, late = self.values(self.parts_of(self.held)), self.values(parts)
+        early, late = (self.values(each, every=True) for each in (self.parts_of(self.held), parts))
         for instruction in self.instructions:
             divisor = _DIVISORS.get(operator_of(instruction.func).name)
             if divisor is not None and divisor < len(instruction.arguments):
