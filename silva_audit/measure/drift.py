@@ -38,7 +38,15 @@ def measure_drift(probe: Probe, records: Records) -> Drift:
     )
 
 
-DRIFT = Measurement("drift", measure_drift, ("repeatability",), runs_model=True)
+def _ask_for_the_output(probe: Probe) -> None:
+    chain = probe.require_reruns().chain
+    if chain.includes(probe.equilibrium):
+        chain.ask(probe.equilibrium, _finished_state(probe))
+
+
+DRIFT = Measurement(
+    "drift", measure_drift, ("repeatability",), runs_model=True, prepare=_ask_for_the_output
+)
 
 
 def _finished_state(probe: Probe) -> Tensor:

@@ -13,6 +13,7 @@ from ..capture.runner import ForwardPass, Runner
 from ..runtime.autocast import with_inner_autocast
 from . import tolerances as tol
 from .blame import relative_gap
+from .depth.chains import Chain
 from .measurement import Unmeasurable
 from .other_mates import calls_with_other_mates
 from .tape import Tape
@@ -66,6 +67,11 @@ class Reruns:
     @cached_property
     def _original_images(self) -> list[Tensor | None]:
         return [_image(each) for each in self.original.equilibria]
+
+    @cached_property
+    def chain(self) -> Chain:
+        """Shares the passes in which the solves of a long chain end on other states."""
+        return Chain(self.runner, self.original, self.rows)
 
     @cached_property
     def with_another_seed(self) -> ForwardPass:

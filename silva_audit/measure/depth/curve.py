@@ -26,14 +26,14 @@ The curve has these limits:
 
 import math
 from collections.abc import Callable
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import torch
 from pydantic import Field
 
 from ...answers import Answers
 from ...capture.loop_solvers.tolerances import SAME_STATE
-from ...capture.own_solver.base import Ending, OwnSolver
+from ...capture.own_solver.base import Change, Ending, OwnSolver
 from ...report.depth import Depth
 from ..measurement import Measurement, PointFields, Records, Unmeasurable
 from ..probe import Probe
@@ -64,28 +64,20 @@ def measure_depth(probe: Probe, records: Records) -> DepthCurve:
     if (call := probe.equilibrium.loop_call) and call.feeds_every_round:
         raise Unmeasurable("the outputs combine several rounds of this loop")
     answers, solver = probe.shared(own_answers), solver_of(probe)
-    is_brief = _later_solves(probe) >= tol.FULL_CURVES
-    depths = _depths(solver.depth, is_brief)
+    depths = _depths(solver.depth, _is_brief(probe))
     if isinstance(solver, StandIn) and (scores := _by_whole_runs(probe, answers, solver, depths)):
         return DepthCurve(depth=scores.summary(), scores=scores)
-    last_run = solver.depth if solver.has_stopped else depths[-1]
-    budgets = [depth for depth in depths if depth <= last_run and depth != solver.depth]
-    stops = {
-        tolerance: change
-        for tolerance in (() if is_brief else tol.STOPPING_TOLERANCES)
-        if (change := solver.stopping_at(tolerance))
-    }
-    changes = [{}, *({solver.budget: depth} for depth in budgets), *stops.values()]
     # The states come first, since a pass of the model unbinds f.
-    own, *endings = solver.endings(changes, probe.equilibrium.f, probe.targets.memory)
+    is_in_a_chain = probe.require_reruns().chain.includes(probe.equilibrium)
+    endings = probe.shared(_endings_of) if is_in_a_chain else _endings(probe, solver)
     outcome_at = _remembering_outcomes(probe, answers)
-    by_depth = dict.fromkeys(set(depths) - set(budgets), outcome_at(None))
-    for depth, ending in zip(budgets, endings, strict=False):
+    by_depth = dict.fromkeys(set(depths) - endings.by_budget.keys(), outcome_at(None))
+    for depth, ending in endings.by_budget.items():
         if ending:
             by_depth[depth] = outcome_at(ending)
     by_tolerance = {
         tolerance: StoppingTrial(change, solver.edit(change), ending.calls, outcome_at(ending))
-        for (tolerance, change), ending in zip(stops.items(), endings[len(budgets) :], strict=True)
+        for tolerance, (change, ending) in endings.by_tolerance.items()
         if ending
     }
     is_real = probe.equilibrium.own_solver is not None
@@ -100,12 +92,58 @@ def measure_depth(probe: Probe, records: Records) -> DepthCurve:
         has_stopped=solver.has_stopped,
         stand_in=solver.name if isinstance(solver, StandIn) else None,
         by_tolerance=by_tolerance,
-        own_calls=own.calls if own else 0,
+        own_calls=endings.own_calls,
     )
     return DepthCurve(depth=scores.summary(), scores=scores)
 
 
-DEPTH = Measurement("depth", measure_depth, ("repeatability",), runs_model=True)
+def _ask_for_the_outputs(probe: Probe) -> None:
+    chain, equilibrium = probe.require_reruns().chain, probe.equilibrium
+    if not chain.includes(equilibrium):
+        return
+    endings = probe.shared(_endings_of)
+    stopped = [ending for _, ending in endings.by_tolerance.values()]
+    for ending in filter(None, (*endings.by_budget.values(), *stopped)):
+        if not torch.equal(ending.state, equilibrium.z):
+            chain.ask(equilibrium, ending.state)
+
+
+DEPTH = Measurement(
+    "depth", measure_depth, ("repeatability",), runs_model=True, prepare=_ask_for_the_outputs
+)
+
+
+class _Endings(NamedTuple):
+    """Where a solve ends under other budgets and tolerances, or `None` where its solver raises."""
+
+    own_calls: int
+    by_budget: dict[int, Ending | None]
+    by_tolerance: dict[float, tuple[Change, Ending | None]]
+
+
+def _endings_of(probe: Probe) -> _Endings:
+    return _endings(probe, solver_of(probe))
+
+
+def _endings(probe: Probe, solver: OwnSolver) -> _Endings:
+    """Return the endings under each budget that may change the solve, and under each tolerance."""
+    is_brief = _is_brief(probe)
+    depths = _depths(solver.depth, is_brief)
+    last_run = solver.depth if solver.has_stopped else depths[-1]
+    budgets = [depth for depth in depths if depth <= last_run and depth != solver.depth]
+    stops = {
+        tolerance: change
+        for tolerance in (() if is_brief else tol.STOPPING_TOLERANCES)
+        if (change := solver.stopping_at(tolerance))
+    }
+    changes = [{}, *({solver.budget: depth} for depth in budgets), *stops.values()]
+    own, *endings = solver.endings(changes, probe.equilibrium.f, probe.targets.memory)
+    stopped = zip(stops.values(), endings[len(budgets) :], strict=True)
+    return _Endings(
+        own_calls=own.calls if own else 0,
+        by_budget=dict(zip(budgets, endings, strict=False)),
+        by_tolerance=dict(zip(stops, stopped, strict=True)),
+    )
 
 
 def _depths(own: int, is_brief: bool) -> list[int]:
@@ -115,10 +153,11 @@ def _depths(own: int, is_brief: bool) -> list[int]:
     return sorted({*depths_up_to(own), *(math.ceil(factor * own) for factor in tol.DEEPER)})
 
 
-def _later_solves(probe: Probe) -> int:
-    """Return how many of the pass's outermost solves come after the probe's."""
+def _is_brief(probe: Probe) -> bool:
+    """Return whether so many outermost solves come after the probe's that it gets few depths."""
     equilibria = probe.require_reruns().original.equilibria
-    return sum(not each.nested and each.time > probe.equilibrium.time for each in equilibria)
+    later = sum(not each.nested and each.time > probe.equilibrium.time for each in equilibria)
+    return later >= tol.FULL_CURVES
 
 
 def _as_the_model_runs(
