@@ -12,8 +12,10 @@ from torch import Tensor
 
 from silva_networks.solvers import SolverConfig
 from silva_networks.solvers.stopping import rounding_floor
+from silva_networks.solvers.updates.picard import damped_step
 
 from . import tolerances as tol
+from .steps import stepping
 
 if TYPE_CHECKING:
     from .probe import Probe
@@ -29,6 +31,8 @@ class Finish(NamedTuple):
     """Whether that is as small as the audit's own solves aim for."""
     noise: Tensor
     """How far rounding moves each entry of f(z)."""
+    plain_steps: int | None
+    """After how many more steps plain iteration was at rest there, if it took no other solver."""
 
 
 def finished(probe: Probe) -> Finish:
@@ -40,8 +44,10 @@ def finished(probe: Probe) -> Finish:
             break
     noise = _RoundingNoise(probe, search.z, search.fz)
     first_estimate = noise.size
-    z = _followed_to_rest(probe, search.z, search.fz, search.arrived(), noise)
-    return Finish(z, search.residual, search.arrived(), first_estimate)
+    z, steps = _followed_to_rest(probe, search.z, search.fz, search.arrived(), noise)
+    is_plain = not search.is_accelerated and search.has_met_its_goal()
+    plain_steps = search.steps + steps if is_plain else None
+    return Finish(z, search.residual, search.arrived(), first_estimate, plain_steps)
 
 
 class _Search:
@@ -52,6 +58,11 @@ class _Search:
         self.is_finite = probe.samples.norms(probe.returned).isfinite()
         self._goal = max(probe.own_config.tol, rounding_floor(probe.z.dtype))
         self.residual, self._error = self._measured(probe.z, probe.fz)
+        self.steps, self.is_accelerated = 0, False
+
+    def has_met_its_goal(self) -> bool:
+        """Return whether every sample is as near to its fixed point as the solves aim for."""
+        return bool(((self.residual <= self._goal) & self.is_finite).all())
 
     def arrived(self) -> Tensor:
         """Return whether each sample is at a fixed point, as nearly as f's rounding may allow."""
@@ -61,12 +72,15 @@ class _Search:
     def run(self, config: SolverConfig, z: Tensor, patience: int) -> None:
         """Solve from z in stretches, until `patience` of them running bring no sample nearer."""
         spread, least, idle = self.probe.samples.spread, None, 0
+        f = self.probe.f if config.update_rule.accelerated else stepping(self.probe)
         for _ in range(tol.SOLVE_BUDGET // tol.TRIAL_ITERATIONS):
             done = (self.residual <= self._goal) | ~self.is_finite
             if done.all() or idle >= patience:
                 return
-            z = self.probe.solve(config, torch.where(spread(done), self.z, z)).z
-            fz = self.probe.f(z)
+            result = self.probe.solve(config, torch.where(spread(done), self.z, z), f)
+            z, fz = result.z, f(result.z)
+            self.steps += result.iterations
+            self.is_accelerated |= config.update_rule.accelerated
             residual, error = self._measured(z, fz)
             least = self._error if least is None else least
             headway = (error < tol.HEADWAY * least) & ~done
@@ -138,22 +152,23 @@ class _RoundingNoise:
 
 def _followed_to_rest(
     probe: Probe, z: Tensor, fz: Tensor, moving: Tensor, noise: _RoundingNoise
-) -> Tensor:
-    """Return the state after plain iteration of the `moving` samples, until no entry travels.
+) -> tuple[Tensor, int]:
+    """Return the state and the steps once plain iteration of the `moving` samples moves no entry.
 
     A sample's norm has converged long before its smallest entries, such as the far end of a chain.
     A sample stays where it is once plain iteration leads it away, as from a repeller.
     """
-    samples, peak = probe.samples, z.abs()
+    samples, peak, f, steps = probe.samples, z.abs(), stepping(probe), 0
     allowed = tol.REST_GROWTH * (samples.norms(fz - z) + samples.norms(noise.size))
     for _ in range(tol.SOLVE_BUDGET // 2 // tol.REST_WINDOW):
         if not moving.any():
             break
         later = z
         for _ in range(tol.REST_WINDOW):
-            residual = probe.f(later) - later
-            later = later.add(residual, alpha=probe.alpha)
-        moving = moving & (samples.norms(residual) <= allowed)
+            last, image = later, f(later)
+            later = damped_step(last, image, probe.alpha)
+        steps += tol.REST_WINDOW
+        moving = moving & (samples.norms(image - last) <= allowed)
         peak = torch.maximum(peak, later.abs())
         # On a large offset, an entry's size says nothing of how far it still has to go.
         way = samples.spread(samples.split(later - probe.z).abs().amax(1))
@@ -161,4 +176,4 @@ def _followed_to_rest(
         travels = noise.exceeded_by(torch.where(samples.spread(moving), moves, 0))
         z = torch.where(samples.spread(moving), later, z)
         moving = moving & samples.split(travels).any(1)
-    return z
+    return z, steps

@@ -53,6 +53,8 @@ REST_SHARE = 1e-3
 REST_ABOVE_NOISE = 10
 # and while the residual stays within this factor of where it was.
 REST_GROWTH = 4
+# The steps that measurements share stay in this share of `memory-mib`. Two batches hold some.
+KEPT_STEPS_SHARE = 0.5
 # A half-precision f, evaluated in float32, must agree with itself to this many of its eps.
 WIDENED_GAP_EPS = 16
 

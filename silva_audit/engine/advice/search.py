@@ -12,8 +12,9 @@ from torch import Tensor
 from silva_networks.field import Map
 from silva_networks.precision import widened
 
-from ...capture.own_solver.base import Change, OwnSolver, Remembered
+from ...capture.own_solver.base import Change, OwnSolver
 from ...measure.probe import Probe
+from ...measure.steps import Steps, for_many_solves, stepping
 from . import tolerances as tol
 
 
@@ -55,7 +56,7 @@ class Search:
     def candidates(self, method: Method) -> Iterator[Candidate]:
         """Yield a method's smallest change for ever smaller residuals, until it reaches no more."""
         limit = self.probe.targets.residual
-        f = Remembered(self.probe.equilibrium.f, self.probe.targets.memory)
+        f = for_many_solves(self.probe)
         own = self._worst(self.probe.residuals(self.probe.z, self.probe.fz))
         to_beat = tol.CLEAR_GAIN * own if self.is_only_far else math.inf
         goals = [max(share * limit, min(limit, self.probe.own_config.tol)) for share in tol.GOALS]
@@ -71,7 +72,7 @@ class Search:
             to_beat = tol.CLEAR_GAIN * reached
 
     def _least_tightening(
-        self, method: Method, goal: float, own: float, f: Remembered
+        self, method: Method, goal: float, own: float, f: Steps
     ) -> tuple[Change, list[_Run]]:
         """Return the loosest stopping test that reaches a goal, or comes nearest, and its runs."""
         best: tuple[Change, list[_Run]] = {}, []
@@ -88,7 +89,7 @@ class Search:
         return best
 
     def _growing_budget(
-        self, solver: OwnSolver, change: Change, goal: float, f: Remembered
+        self, solver: OwnSolver, change: Change, goal: float, f: Steps
     ) -> list[_Run]:
         """Return runs with ever larger budgets, until one arrives, stops or shows no promise."""
         runs: list[_Run] = []
@@ -97,7 +98,7 @@ class Search:
         short = [tol.PATIENT_STEPS // 2, tol.PATIENT_STEPS] if own > tol.PATIENT_STEPS else []
         for budget in (*short, own, *(budget for budget in tol.BUDGETS if budget > own)):
             before = f.calls
-            z = _ending(solver, {**change, solver.budget: budget}, f)
+            z = _ending(solver, {**change, solver.budget: budget}, f.for_solver(solver))
             if z is None:
                 break
             runs.append(_Run(budget, f.calls - before, self._residuals(z)))
@@ -115,7 +116,7 @@ class Search:
         As on z + 1, a residual may be small only beside a state that grew.
         """
         probe, z = self.probe, self.probe.without_padding(z)
-        norms, fz = probe.samples.norms, probe.f(z)
+        norms, fz = probe.samples.norms, stepping(probe)(z)
         residuals = probe.residuals(z, fz).nan_to_num(math.inf, math.inf)
         start = norms(probe.z0) + norms(self._first_step)
         never_fell = norms(fz - z) > tol.CLEAR_GAIN * start
@@ -124,7 +125,7 @@ class Search:
 
     @cached_property
     def _first_step(self) -> Tensor:
-        return self.probe.f(self.probe.z0)
+        return stepping(self.probe)(self.probe.z0)
 
     def _worst(self, residuals: Tensor) -> float:
         """Return the largest residual but for the allowed ones."""

@@ -13,6 +13,8 @@ The curve has these limits:
 
 - An accelerated solver that is written inline or only marked can be run again only if its budget is
   an attribute of the model. Otherwise our nearest solver stands in, and `stand_in` names it.
+- Plain iteration that has converged, with every damped radius below 0.9, is followed until no entry
+  of the state moves. Larger budgets are taken to end there.
 - A depth at which the model's solver function raises is left out.
 - An inline loop's own stopping test is not run beyond the loop's depth. The loop is taken to go on,
   unless its budget is a variable that shows that the test ended it.
@@ -26,21 +28,22 @@ The curve has these limits:
 
 import math
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Self
 
 import torch
 from pydantic import Field
 
 from ...answers import Answers
 from ...capture.loop_solvers.tolerances import SAME_STATE
-from ...capture.own_solver.base import Change, Ending, OwnSolver
+from ...capture.own_solver.base import Ending, OwnSolver
 from ...report.depth import Depth
 from ..measurement import Measurement, PointFields, Records, Unmeasurable
 from ..probe import Probe
 from . import tolerances as tol
 from .budgets import budget_paths, real_outcome, sets_the_depth
+from .endings import depths_of, endings_of, every_ending
 from .outputs import output_at, own_answers
-from .scores import Outcome, Scores, StoppingTrial, depths_up_to, outcome_of
+from .scores import Outcome, Scores, StoppingTrial, outcome_of
 from .solvers import StandIn, solver_of
 
 
@@ -64,12 +67,12 @@ def measure_depth(probe: Probe, records: Records) -> DepthCurve:
     if (call := probe.equilibrium.loop_call) and call.feeds_every_round:
         raise Unmeasurable("the outputs combine several rounds of this loop")
     answers, solver = probe.shared(own_answers), solver_of(probe)
-    depths = _depths(solver.depth, _is_brief(probe))
+    depths = depths_of(probe, solver)
     if isinstance(solver, StandIn) and (scores := _by_whole_runs(probe, answers, solver, depths)):
         return DepthCurve(depth=scores.summary(), scores=scores)
     # The states come first, since a pass of the model unbinds f.
     is_in_a_chain = probe.require_reruns().chain.includes(probe.equilibrium)
-    endings = probe.shared(_endings_of) if is_in_a_chain else _endings(probe, solver)
+    endings = probe.shared(every_ending) if is_in_a_chain else endings_of(probe, solver, records)
     outcome_at = _remembering_outcomes(probe, answers)
     by_depth = dict.fromkeys(set(depths) - endings.by_budget.keys(), outcome_at(None))
     for depth, ending in endings.by_budget.items():
@@ -101,7 +104,7 @@ def _ask_for_the_outputs(probe: Probe) -> None:
     chain, equilibrium = probe.require_reruns().chain, probe.equilibrium
     if not chain.includes(equilibrium):
         return
-    endings = probe.shared(_endings_of)
+    endings = probe.shared(every_ending)
     stopped = [ending for _, ending in endings.by_tolerance.values()]
     for ending in filter(None, (*endings.by_budget.values(), *stopped)):
         if not torch.equal(ending.state, equilibrium.z):
@@ -109,55 +112,13 @@ def _ask_for_the_outputs(probe: Probe) -> None:
 
 
 DEPTH = Measurement(
-    "depth", measure_depth, ("repeatability",), runs_model=True, prepare=_ask_for_the_outputs
+    "depth",
+    measure_depth,
+    ("repeatability",),
+    ("damped_radius", "residual"),
+    runs_model=True,
+    prepare=_ask_for_the_outputs,
 )
-
-
-class _Endings(NamedTuple):
-    """Where a solve ends under other budgets and tolerances, or `None` where its solver raises."""
-
-    own_calls: int
-    by_budget: dict[int, Ending | None]
-    by_tolerance: dict[float, tuple[Change, Ending | None]]
-
-
-def _endings_of(probe: Probe) -> _Endings:
-    return _endings(probe, solver_of(probe))
-
-
-def _endings(probe: Probe, solver: OwnSolver) -> _Endings:
-    """Return the endings under each budget that may change the solve, and under each tolerance."""
-    is_brief = _is_brief(probe)
-    depths = _depths(solver.depth, is_brief)
-    last_run = solver.depth if solver.has_stopped else depths[-1]
-    budgets = [depth for depth in depths if depth <= last_run and depth != solver.depth]
-    stops = {
-        tolerance: change
-        for tolerance in (() if is_brief else tol.STOPPING_TOLERANCES)
-        if (change := solver.stopping_at(tolerance))
-    }
-    changes = [{}, *({solver.budget: depth} for depth in budgets), *stops.values()]
-    own, *endings = solver.endings(changes, probe.equilibrium.f, probe.targets.memory)
-    stopped = zip(stops.values(), endings[len(budgets) :], strict=True)
-    return _Endings(
-        own_calls=own.calls if own else 0,
-        by_budget=dict(zip(budgets, endings, strict=False)),
-        by_tolerance=dict(zip(stops, stopped, strict=True)),
-    )
-
-
-def _depths(own: int, is_brief: bool) -> list[int]:
-    """Return the depths of a curve, in order."""
-    if is_brief:
-        return sorted({1, own, 2 * own, 4 * own})
-    return sorted({*depths_up_to(own), *(math.ceil(factor * own) for factor in tol.DEEPER)})
-
-
-def _is_brief(probe: Probe) -> bool:
-    """Return whether so many outermost solves come after the probe's that it gets few depths."""
-    equilibria = probe.require_reruns().original.equilibria
-    later = sum(not each.nested and each.time > probe.equilibrium.time for each in equilibria)
-    return later >= tol.FULL_CURVES
 
 
 def _as_the_model_runs(

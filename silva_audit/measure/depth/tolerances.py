@@ -15,6 +15,9 @@ UNMOVED_IN_FLOORS = 4
 # input, state or output. Beyond that, Python's overhead is too small a part to be worth sharing.
 MOST_COPIES = 32
 LARGEST_STACK = 2**17
+# Below this damped radius, plain iteration that has come to rest stays there: what is left of its
+# way is about as long as its last six steps.
+RESTING_RADIUS = 0.9
 # The stopping tolerances that are tried, loosest first. Tighter ones seldom save a step.
 STOPPING_TOLERANCES = (1e-1, 3e-2, 1e-2, 1e-3, 1e-4)
 # The answers are kept if this share of the predictions is: one in a hundred may be a near-tie.

@@ -10,6 +10,7 @@ from torch import Tensor
 from silva_networks.precision import widest_dtype
 
 from ..probe import Probe
+from ..steps import stepping
 from . import tolerances as tol
 
 
@@ -49,13 +50,13 @@ class Orbit:
 
     def follow(self, steps: int, wanted: Tensor) -> Stretch:
         """Return the next `steps` steps of the `wanted` samples. The others stay where they are."""
-        samples, start = self._samples, self._z
+        samples, start, f = self._samples, self._z, stepping(self._probe)
         self._stretch_start = start
         wanted = moving = wanted.to(start.device)
         table = start.new_empty(4, steps, samples.count, dtype=widest_dtype(start))
         for k in range(steps):
             z = self._z
-            fz = self._probe.f(z)
+            fz = f(z)
             sizes = samples.norms(fz)
             moving = moving & (sizes < self._ceiling)  # That is false for NaN too.
             self._z = torch.where(samples.spread(moving), self._damped(z, fz), z)

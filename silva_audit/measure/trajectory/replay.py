@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from ..probe import Probe
+from ..steps import stepping
 from ..tolerances import REPLAY_STEPS
 from . import tolerances as tol
 
@@ -29,11 +30,11 @@ def replay(probe: Probe, steps: int, visit: Callable[[Tensor, Tensor], None]) ->
 
     It visits the start and at most `steps` more, and ends early once every sample is at rest.
     """
-    visits = 0
+    visits, f = 0, stepping(probe)
 
     def visiting(z: Tensor) -> Tensor:
         nonlocal visits
-        fz = probe.f(z)
+        fz = f(z)
         # A later call at zero is the solver asking whether the state vanishes, not a step.
         if visits == 0 or z.any():
             visit(z, fz)
