@@ -54,12 +54,10 @@ class Answers:
         own, theirs = self.readout.predictions(self.own), self.predictions(output)
         if self.are_classes:
             counted = self.real if self.readout.kind == "classes" else self.real & (own >= 0)
-            return mean_score("agreement", "higher", theirs == own, counted)
+            return _share(theirs == own, counted)
         counted = self.real & own.isfinite().all(-1)
         distances = widened(theirs - own).norm(dim=-1)
-        return mean_score(
-            "agreement", "higher", distances <= tol.SAME_ANSWER * self._sizes(counted), counted
-        )
+        return _share(distances <= tol.SAME_ANSWER * self._sizes(counted), counted)
 
     def divergence(self, output: Any) -> Tensor:
         """Return a differentiable loss that is zero at the model's own answers.
@@ -82,3 +80,8 @@ class Answers:
         rows = len(squares)
         means = squares.reshape(rows, -1).sum(1) / counted.reshape(rows, -1).sum(1)
         return means.sqrt().reshape(rows, *[1] * (squares.ndim - 1))
+
+
+def _share(agrees: Tensor, counted: Tensor) -> Score:
+    """Return the share of the counted positions that agree. It needs no error, so is one total."""
+    return mean_score("agreement", "higher", agrees[None], counted[None])
