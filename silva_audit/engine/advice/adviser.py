@@ -103,8 +103,9 @@ def advise(
             continue
         if (hardest := _hardest_solve(point.name, worst, advised, advised is runner, plan)) is None:
             continue
+        measured = hardest if advised is runner else None
         verifier = Verifier(
-            point.name, batches, advised, runner, worst.forward_pass, plan, _solver_for
+            point.name, batches, advised, runner, worst.forward_pass, plan, _solver_for, measured
         )
         outcome = attempt(hardest.probe, partial(_recommendation, point, hardest, verifier))
         if isinstance(outcome, Gap):
@@ -247,7 +248,7 @@ class _Adviser:
         self.trials[name, alpha] = Trial(
             solver=name,
             alpha=alpha,
-            iterations=None if candidate.missed else candidate.calls,
+            iterations=None if candidate.missed else candidate.steps,
             residual=candidate.residual,
             missed=candidate.missed,
         )

@@ -32,7 +32,7 @@ def larger_budgets(solver: StandIn, limit: float) -> Iterator[Candidate]:
     for factor in tol.GUESSED_FACTORS:
         budget = max(solver.allowance, round_budget(factor * solver.depth))
         changed = change | {solver.budget: budget} if budget > solver.allowance else change
-        yield Candidate(Method(solver, {}), changed, budget, 0, math.nan)
+        yield Candidate(Method(solver, {}), changed, budget, budget, 0, math.nan)
 
 
 def dampings(solver: OwnSolver, best_alpha: float) -> list[Method]:

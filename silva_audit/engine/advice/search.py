@@ -32,7 +32,9 @@ class Candidate(NamedTuple):
     method: Method
     change: Change
     """The whole change, with headroom in any raised budget."""
+    steps: int
     calls: int
+    """Those of f. They include any that follow the last step, to finish or to judge the state."""
     missed: int
     """The samples whose residual stayed above the limit."""
     residual: float
@@ -146,7 +148,8 @@ class Search:
             roomy = round_budget(tol.HEADROOM * min(run.budget, run.calls))
             change[solver.budget] = max(roomy, run.budget)
         change = {k: v for k, v in change.items() if v != solver.settings.get(k)}
-        return Candidate(method, change, run.calls, missed(run), run.residuals.max().item())
+        steps = min(run.calls, run.budget)
+        return Candidate(method, change, steps, run.calls, missed(run), run.residuals.max().item())
 
 
 def round_budget(steps: float) -> int:

@@ -20,6 +20,11 @@ DAMPING_SHARES = (1.0, 0.5, 0.25)
 OTHER_DAMPING = 1.1
 # How many changes that work on the worst batch are tried on all the data.
 MOST_VERIFICATIONS = 6
+# A longer run has the radii of its fixed point if it ends within this relative distance of it,
+# which is the default limit of `far-from-equilibrium`,
+NEAR_THE_END = 1e-2
+# and if their bars end this far below the limit.
+CLEAR_MARGIN = 0.05
 # A change that leaves no more than this share of the samples unsound, or just one, is mentioned.
 FEW_SAMPLES = 0.05
 # The state has collapsed if the samples end this share as far apart as they began. It is the limit

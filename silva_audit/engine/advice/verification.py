@@ -27,8 +27,10 @@ from ...runtime.snapshot import same_values
 from ..assembly import assemble_point, with_description
 from ..batch import Batch, BatchPoint, split_state, with_reruns, without_padding
 from ..plan import Plan
+from ..readings import Readings
 from ..scheduler import Task, take_measurements
 from . import tolerances as tol
+from .same_path import with_what_is_known
 from .search import Candidate
 
 
@@ -98,6 +100,8 @@ class Verifier:
     plan: Plan
     solver_of: Callable[[Probe, Candidate], OwnSolver]
     """Returns a candidate's solver for the solve of another batch."""
+    measured: BatchPoint | None = None
+    """The point in the worst batch with its readings, if no earlier advice has changed it."""
 
     def verify(self, candidate: Candidate, equilibrium: Equilibrium, most: int) -> Verification:
         """Return what a candidate does on every batch, or until over `most` samples are missed.
@@ -155,7 +159,8 @@ class Verifier:
                 if isinstance(solver, SolverFunction) and not held:
                     own_calls = solver.calls
                 changed, point = self._solved_apart(runner, changed, twin, solver, change)
-            self._add_point(verification, point)
+            is_longer_run = not candidate.method.change and not candidate.method.replaces_solver
+            self._add_point(verification, point, is_longer_run and self._is_worst(call))
             self._add_answers(verification, own, changed)
             verification.own_calls += own_calls
             if verification.missed > most:
@@ -165,9 +170,13 @@ class Verifier:
 
     def _original_pass(self, call: Call) -> ForwardPass:
         """Return a pass of the model as it is. That of the worst batch is at hand."""
+        if self._is_worst(call):
+            return replace(self.worst, call=call)
+        return self.original.capture(call)
+
+    def _is_worst(self, call: Call) -> bool:
         known = self.worst.call.tensors
-        is_worst = len(known) == len(call.tensors) and all(map(_is_same, known, call.tensors))
-        return replace(self.worst, call=call) if is_worst else self.original.capture(call)
+        return len(known) == len(call.tensors) and all(map(_is_same, known, call.tensors))
 
     def _solved_apart(
         self, runner: Runner, like: ForwardPass, old: Equilibrium, solver: OwnSolver, change: Change
@@ -187,16 +196,23 @@ class Verifier:
         changed = replace(like, equilibria=equilibria, output=output, shortcuts={})
         return changed, opened(changed, new, runner, self.plan)
 
-    def _add_point(self, verification: Verification, point: BatchPoint) -> None:
-        """Add one batch's point, as the change left it."""
+    def _judged(self, point: BatchPoint) -> tuple[Point, Readings, list[Finding]]:
+        """Return a point as the fixed-point rules see it, its readings, and their objections."""
         plan, probe = self.plan, point.probe
         needs = [need for name in FIXED_POINT_RULES for need in plan.rules[name].needs]
         wanted = [each.name for each in plan.with_dependencies([*needs, "curves", "idleness"])]
         (new,) = take_measurements(plan.measurements, [Task(probe, wanted, point.readings)])
-        measured = assemble_point(
-            self.name, with_description(point).merged(new), probe.samples.count
-        )
-        against = objections(measured, plan, 0.0)
+        readings = with_description(point).merged(new)
+        measured = assemble_point(self.name, readings, probe.samples.count)
+        return measured, readings, objections(measured, plan, 0.0)
+
+    def _add_point(self, verification: Verification, point: BatchPoint, goes_on: bool) -> None:
+        """Add one batch's point, as the change left it. It `goes_on` from the `measured` one."""
+        probe = point.probe
+        known = with_what_is_known(point, self.measured) if goes_on and self.measured else None
+        measured, readings, against = self._judged(known or point)
+        if known and any(finding.status == "unmeasured" for finding in against):
+            measured, readings, against = self._judged(point)
         named = {sample for finding in against for sample in finding.samples}
         counts = [finding.affected or probe.samples.count for finding in against]
         verification.points.append(measured)
@@ -206,7 +222,7 @@ class Verifier:
         all_are_named = missed == len(named)
         verification.is_sound += [all_are_named and i not in named for i in probe.indices]
         verification.calls += _calls(probe.equilibrium)
-        verification.collapses &= _has_collapsed(probe, new.records.get("idleness"))
+        verification.collapses &= _has_collapsed(probe, readings.records.get("idleness"))
 
     def _add_answers(
         self, verification: Verification, own: ForwardPass, changed: ForwardPass
