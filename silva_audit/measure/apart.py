@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from silva_networks.krylov.arnoldi import Operator
-from silva_networks.krylov.extents import by_rows
+from silva_networks.krylov.groups import by_rows
 from silva_networks.samples import row_norms
 
 from . import tolerances as tol

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from silva_networks.field import Map
 from silva_networks.krylov import resolvent
-from silva_networks.krylov.extents import sample_groups
+from silva_networks.krylov.groups import sample_groups
 
 from ..report.record import UNION, Merge, Number
 from . import tolerances as tol

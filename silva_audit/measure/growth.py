@@ -38,6 +38,7 @@ def measure_growth(probe: Probe, records: Records) -> Growth:
         precision=jacobian.precision,
         memory=probe.targets.memory,
         coarse=probe.is_coarse,
+        parts=None,  # A symmetric map carries nothing one way.
     )
     singular = squared.value[0].sqrt()
     stable = filled(probe.values(records["damped_radius"], "damped_radius"), 1.0) < 1

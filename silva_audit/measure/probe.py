@@ -246,12 +246,14 @@ class Probe:
         only: Tensor | None = None,
         detail: int = 0,
         also: Sequence[int] = (),
+        outer_only: bool = False,
         coarse: bool = False,
     ) -> Extents:
         """Return the extent of each sample's spectrum by each gauge, with error bars.
 
-        `only` picks samples by position, and the `detail` worst and `also` keep their eigenvalues.
-        With `coarse`, a large sample's bar need only be a tenth of its margin.
+        `only` picks samples by position, and the `detail` worst and `also` keep their eigenvalues,
+        or with `outer_only` the outermost few. With `coarse`, a large sample's bar need only be a
+        tenth of its margin.
         """
         return extents(
             jacobian.product,
@@ -262,10 +264,12 @@ class Probe:
             only=only,
             detail=detail,
             also=also,
+            outer_only=outer_only,
             memory=self.targets.memory,
             seed=self.targets.seed,
             coarse=coarse,
             alone=partial(operator_alone, self) if jacobian is self._own_jacobian() else None,
+            parts=lambda state: self.pieces.parts_of(state),
         )
 
     @cached_property

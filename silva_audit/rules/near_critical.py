@@ -10,7 +10,19 @@ from ..settings import Settings
 from . import tolerances as tol
 from .findings import Remedy, blame, finding, not_measured, nothing_to_judge, solver_remedy
 from .rule import Rule
-from .samples import at_the_fixed_point, at_the_returned_state, unconverged
+from .samples import Spectrum, at_the_fixed_point, at_the_returned_state, unconverged
+
+_SCALE_DOWN = Remedy(
+    "Train with the Jacobian penalty, or scale the transition down.", ("jacobian-penalty",)
+)
+
+
+def _end_of_a_wide_bar(spectrum: Spectrum) -> float:
+    """Return the upper end of a radius's bar if that goes most of the way to 1; else the radius."""
+    error = spectrum.radius_error or 0.0
+    if error > tol.WIDE_BAR_SHARE * (1 - spectrum.radius):
+        return spectrum.radius + error
+    return spectrum.radius
 
 
 def _with_margin(alpha: float) -> float:
@@ -44,6 +56,13 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
         return [nothing_to_judge("No sample is near a fixed point.")]
     near = {i: radius for i, radius in stable.items() if radius > limit and i not in adrift}
     if not near:
+        ends = {i: _end_of_a_wide_bar(spectra[i]) for i in stable.keys() - adrift}
+        if doubtful := {i: end for i, end in sorted(ends.items()) if end > limit}:
+            text = (
+                f"The damped radius may be above {number(limit)} in {{samples}}: its error bar is "
+                "wide, and reaches {worst}."
+            )
+            return [blame("warn", doubtful, checked, text, limit=limit, remedy=_SCALE_DOWN)]
         text = f"No stable sample has a damped radius above {number(limit)}."
         return [finding("pass", text, limit=limit, checked=checked)]
     worst = max(near.values())
@@ -53,9 +72,7 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
         f"tenfold, and the implicit gradient can amplify errors "
         f"{number(solver.alpha / (1 - worst))} times."
     )
-    remedy = Remedy(
-        "Train with the Jacobian penalty, or scale the transition down.", ("jacobian-penalty",)
-    )
+    remedy = _SCALE_DOWN
     # A setting that makes the solve converge may leave the radius, and this warning, as they are.
     advice = point.advice
     if advice and (advice.damped_radius or 0.0) <= _with_margin(advice.alpha):
@@ -71,7 +88,8 @@ RULE = Rule(
     "may need more steps than it has, and small errors grow large in the implicit gradient.",
     formula=f"the margin `(1 - damped radius) / alpha` is below {tol.CRITICAL_MARGIN}. Under a "
     f"solver that is not accelerated, it also warns if the margin is below {tol.BUDGET_MARGIN:g} "
-    f"and `radius ** max_iter` is above {tol.DISTANCE_FACTOR} times `max-residual`.",
+    f"and `radius ** max_iter` is above {tol.DISTANCE_FACTOR} times `max-residual`. "
+    "An error bar that covers over half of the margin counts by its upper end.",
     causes=(
         "Training tends to push the radius towards 1, since a slower loop acts as a deeper "
         "network.",

@@ -25,6 +25,9 @@ FAMILY_CHANGE = 0.01
 CRITICAL_MARGIN = 0.025
 # Below this wider margin, plain iteration must also be able to finish within its own budget.
 BUDGET_MARGIN = 0.1
+# A search narrows a bar to this share of the distance to 1 where it can. The middle of a wider bar
+# says too little, so its upper end is judged.
+WIDE_BAR_SHARE = 0.5
 
 # --- gradient-mismatch ---
 

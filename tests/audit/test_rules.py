@@ -123,6 +123,9 @@ TABLE = {
     "near-critical": [
         (radii(0.975), "pass", "above 0.975"),
         (radii(0.99, 0.02), "pass", ""),
+        (radii(0.5, 0.49), "warn", "is wide, and reaches 0.99"),
+        (radii(0.5, 0.4), "pass", "above 0.975"),
+        (radii(0.974, 0.002), "pass", "above 0.975"),
         (radii(0.99, advice=ADVICE), "warn", "Use `CONFIG`. With that"),
         (radii(0.99, advice=ADVICE.model_copy(update={"damped_radius": 0.99})), "warn", "Train"),
         (radii(0.976), "warn", "takes 95 steps to cut the error tenfold"),
