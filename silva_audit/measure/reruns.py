@@ -13,7 +13,7 @@ from ..capture.runner import ForwardPass, Runner
 from ..runtime.autocast import with_inner_autocast
 from . import tolerances as tol
 from .blame import relative_gap
-from .depth.chains import Chain
+from .chains import Chain
 from .measurement import Unmeasurable
 from .other_mates import calls_with_other_mates
 from .tape import Tape

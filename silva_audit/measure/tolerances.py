@@ -326,3 +326,15 @@ GUIDING_SAMPLES = 64
 # The factors by which the state's feedback is scaled down, and the iterations that each gets.
 FEEDBACK_SCALES = (0.9, 0.7, 0.5, 0.3, 0.15, 0.05, 0.01)
 SCALED_BUDGET = 300
+
+# --- Long chains of solves ---
+
+# Up to this many solves, each other state of a point gets a pass of its own.
+SHORT_CHAIN = 8
+# In a longer chain, the outputs stay if none moves by more than this many rounding floors. The
+# roundings of all later layers add up.
+UNMOVED_IN_FLOORS = 4
+# Its batch is repeated at most this often in one pass, and to at most this many entries in any
+# input, state or output. Beyond that, Python's overhead is too small a part to be worth sharing.
+MOST_COPIES = 32
+LARGEST_STACK = 2**17

@@ -9,7 +9,7 @@ from torchdeq import get_deq
 
 from silva_audit import audit
 from silva_audit.capture.runner import Runner
-from silva_audit.measure.depth import tolerances
+from silva_audit.measure import tolerances
 from silva_networks import SolverConfig, fixed_point
 
 ONLY = {"ignore": ["gradient-mismatch", "path-dependent", "coupled-samples", "transient-growth"]}
@@ -17,7 +17,7 @@ ONLY = {"ignore": ["gradient-mismatch", "path-dependent", "coupled-samples", "tr
 
 @pytest.fixture(autouse=True)
 def three_points_are_a_long_chain(monkeypatch):
-    monkeypatch.setattr(tolerances, "FULL_CURVES", 2)
+    monkeypatch.setattr(tolerances, "SHORT_CHAIN", 2)
 
 
 class Point(nn.Module):

@@ -8,13 +8,6 @@ DEEPER = (1.5, 2, 3, 4)
 # Each depth reruns all the later solves. So of a long chain of solves, only this many last ones
 # get every depth, and the others the first and the whole multiples of their own.
 FULL_CURVES = 8
-# In a longer chain, the outputs stay if none moves by more than this many rounding floors. The
-# roundings of all later layers add up.
-UNMOVED_IN_FLOORS = 4
-# Its batch is repeated at most this often in one pass, and to at most this many entries in any
-# input, state or output. Beyond that, Python's overhead is too small a part to be worth sharing.
-MOST_COPIES = 32
-LARGEST_STACK = 2**17
 # Below this damped radius, plain iteration that has come to rest stays there: what is left of its
 # way is about as long as its last six steps.
 RESTING_RADIUS = 0.9

@@ -25,13 +25,13 @@ from silva_networks.packing import as_real, is_inexact
 from silva_networks.samples import row_norms
 from silva_networks.solvers.stopping import rounding_floor
 
-from ...capture.equilibrium import Equilibrium, Key
-from ...capture.loop_solvers.tolerances import SAME_STATE
-from ...capture.runner import ForwardPass, Runner
-from ...errors import AuditError
-from ...runtime.call import Call, tensors_in
-from ..blame import relative_gap
+from ..capture.equilibrium import Equilibrium, Key
+from ..capture.loop_solvers.tolerances import SAME_STATE
+from ..capture.runner import ForwardPass, Runner
+from ..errors import AuditError
+from ..runtime.call import Call, tensors_in
 from . import tolerances as tol
+from .blame import relative_gap
 
 
 @dataclass(eq=False)
@@ -68,7 +68,7 @@ class Chain:
         """Return whether the chain is long, and this solve can share its passes."""
         keeps_iterates = solve.config is not None and bool(solve.config.indexing)
         can_be_amended = solve.own_solver is not None and not (solve.nested or keeps_iterates)
-        return len(self._solves) > tol.FULL_CURVES and can_be_amended
+        return len(self._solves) > tol.SHORT_CHAIN and can_be_amended
 
     def ask(self, solve: Equilibrium, state: Tensor) -> None:
         """Note that the output for this state of a solve will be wanted."""
