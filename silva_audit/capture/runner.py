@@ -16,7 +16,7 @@ from ..errors import AuditError, describe
 from ..report.loops import STEERS, ConsideredLoop
 from ..runtime.call import Call
 from ..runtime.isolation import own_randomness
-from ..runtime.snapshot import Bindings
+from ..runtime.snapshot import Bindings, taking_turns
 from ..runtime.subject import Subject
 from .adapter import Adapter, blaming
 from .dataflow.discovery import Discovery, Surveys, discover, without_recording
@@ -134,11 +134,12 @@ class Runner:
         loops, ending = list(discovery.loops), None
         if tape is not None:
             ending = Bindings(self.subject.root, [equilibrium.f for equilibrium in equilibria])
-        for outer in equilibria if tape is None else ():  # The list grows, to any depth.
-            if not (outer.place or outer.declared or outer.raised):
-                inner = self._inside(outer, call, is_recorded)
-                equilibria += [replace(each, nested=True) for each in inner.equilibria]
-                loops += inner.loops
+        with taking_turns():
+            for outer in equilibria if tape is None else ():  # The list grows, to any depth.
+                if not (outer.place or outer.declared or outer.raised):
+                    inner = self._inside(outer, call, is_recorded)
+                    equilibria += [replace(each, nested=True) for each in inner.equilibria]
+                    loops += inner.loops
         if not train:
             self._loop_places.update(loop.place for loop in loops if loop.outcome != "not a solve")
             loops = [self._with_its_memory(loop, discovery, call) for loop in loops]

@@ -18,6 +18,7 @@ from ..measure.probe import Probe, filled
 from ..measure.registry import SPLITTING
 from ..measure.reruns import Reruns
 from ..report.evidence import Padding
+from ..runtime.snapshot import taking_turns
 from ..runtime.subject import Subject
 from . import tolerances as tol
 from .plan import Plan
@@ -84,10 +85,11 @@ def open_batch(
     forward_pass: ForwardPass, runner: Runner, plan: Plan, first: Callable[[str], int]
 ) -> Batch:
     """Return a pass with its states split. `first` gives a named point's next sample index."""
-    points = [
-        split_state(equilibrium, runner.subject, plan, first(equilibrium.name))
-        for equilibrium in forward_pass.equilibria
-    ]
+    with taking_turns():
+        points = [
+            split_state(equilibrium, runner.subject, plan, first(equilibrium.name))
+            for equilibrium in forward_pass.equilibria
+        ]
     batch = with_reruns(Batch(forward_pass, points), runner, plan)
     real = runner.subject.real_positions(forward_pass.call, plan.settings.mask)
     return replace(batch, points=[without_padding(point, real) for point in batch.points])

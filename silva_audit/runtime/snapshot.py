@@ -6,8 +6,10 @@ import functools
 import operator
 import types
 import weakref
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from itertools import chain, starmap
 from typing import Any
 
 import torch
@@ -100,27 +102,35 @@ def held_tensors(root: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
 
 def same_values(a: Tensor, b: Tensor) -> bool:
     """Return whether two tensors agree in shape, dtype, device and values. NaN equals NaN."""
-    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+    if a.dtype is not b.dtype or a.device != b.device:
         return False
-    return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+    if torch.equal(a, b):
+        return True
+    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
 class Snapshot(Attributes):
     """A model's attributes, and the values and gradients of the tensors among them.
 
-    Without `parameters` their values are not copied, which is cheaper where nothing trains.
+    Without `parameters` their values are not copied, which is cheaper where nothing trains. Nor
+    are those in `copies`, which holds the present values of some tensors by their ids.
     """
 
-    def __init__(self, root: nn.Module, parameters: bool = True) -> None:
+    def __init__(
+        self, root: nn.Module, parameters: bool = True, copies: Mapping[int, Tensor] = {}
+    ) -> None:
         super().__init__(root)
         dense = {
             id(t): t
             for _, _, t in held_tensors(root)
             if t.layout == torch.strided and (parameters or not isinstance(t, nn.Parameter))
         }
+        self.copies: dict[int, Tensor] = {
+            key: copies[key] if key in copies else t.detach().clone() for key, t in dense.items()
+        }
         self._tensors = [
-            (t, t.data, t.detach().clone(), t.grad if t.is_leaf else None, t.requires_grad)
-            for t in dense.values()
+            (t, t.data, self.copies[key], t.grad if t.is_leaf else None, t.requires_grad)
+            for key, t in dense.items()
         ]
         # A graph that awaits its backward pass checks that what it saved is of the same version.
         self._versions = [
@@ -128,6 +138,15 @@ class Snapshot(Attributes):
             for t in dense.values()
             if not t.is_inference()
         ]
+
+    def part(self, modules: list[nn.Module]) -> "Snapshot":
+        """Return the snapshot of some of its modules alone. Call it while they are unchanged."""
+        own = [module for module in modules if id(module) in self._ids]
+        return Snapshot(nn.ModuleList(own), parameters=False, copies=self.copies)
+
+    @functools.cached_property
+    def _ids(self) -> set[int]:
+        return set(map(id, self._owners))
 
     def is_unchanged(self) -> bool:
         """Return whether a snapshot taken now would be this one.
@@ -148,14 +167,16 @@ class Snapshot(Attributes):
 
     def has_same_parameters(self) -> bool:
         """Return whether the parameters that it has copied still have those values."""
-        return all(
-            same_values(tensor, values)
-            for tensor, _, values, _, _ in self._tensors
-            if isinstance(tensor, nn.Parameter)
-        )
+        return all(starmap(same_values, self._parameters))
+
+    @functools.cached_property
+    def _parameters(self) -> list[tuple[Tensor, Tensor]]:
+        return [(t, values) for t, _, values, _, _ in self._tensors if isinstance(t, nn.Parameter)]
 
     def restore(self) -> None:
         """Put the attributes back, and each tensor's storage, values and gradient, in place."""
+        if turns := _turns.get():
+            turns.last = None
         super().restore()
         self._restore_tensors()
         for tensor, version, preserver in self._versions:
@@ -254,14 +275,51 @@ class Bindings:
         if model is None or not model.is_unchanged():
             model = _latest[id(root)] = Snapshot(root, parameters=False)
         self.model: Snapshot = model
-        self._cells = []
-        for _, cell in reachable(function):
-            if isinstance(cell, types.CellType):
+        self._cells, self._modules = [], []
+        for _, value in reachable(function):
+            if isinstance(value, nn.Module):
+                self._modules.append(value)
+            elif isinstance(value, types.CellType):
                 with contextlib.suppress(ValueError):
-                    self._cells.append((cell, cell.cell_contents))
+                    self._cells.append((value, value.cell_contents))
+        self._own: Snapshot | None = model if root in self._modules else None
+        """The part of `model` that the transition refers to, once that has been needed."""
 
     def restore(self) -> None:
         """Put the modules back, and point each closure variable at what it meant then."""
-        self.model.restore()
+        turns = _turns.get()
+        last = turns.last if turns else None
+        if last and last.model is self.model and last._own:
+            for part in filter(None, {last._own, self._own}):
+                part.restore()
+        else:
+            self.model.restore()
+        if turns:
+            if self._own is None:
+                self._own = self.model.part(self._modules)
+            turns.last = self
         for cell, contents in self._cells:
             cell.cell_contents = contents
+
+
+@dataclass
+class _Turns:
+    last: Bindings | None = None
+    """The latest to be restored, unless any snapshot has been restored since."""
+
+
+_turns: ContextVar[_Turns | None] = ContextVar("turns", default=None)
+
+
+@contextlib.contextmanager
+def taking_turns() -> Iterator[None]:
+    """Let the points in a block hand the model on, without each searching all of it for changes.
+
+    The first `Bindings` restores the whole model, as does one after a forward pass. The others only
+    put back the modules that their own transition and the one before refer to.
+    """
+    token = _turns.set(_turns.get() or _Turns())
+    try:
+        yield
+    finally:
+        _turns.reset(token)

@@ -40,6 +40,13 @@ class Subject:
         self.frozen = [m for m in self.root.modules() if self.root.training and not m.training]
         self.device: torch.device | None = None
         self._borrows = 0
+        self._by_kind: dict[object, list[nn.Module]] = {}
+
+    def modules_of(self, kind: type | tuple[type, ...]) -> list[nn.Module]:
+        """Return the modules of a kind. The model is searched once, however many solves ask."""
+        if kind not in self._by_kind:
+            self._by_kind[kind] = [each for each in self.root.modules() if isinstance(each, kind)]
+        return self._by_kind[kind]
 
     @contextmanager
     def borrowed(self, device: str | None) -> Iterator[None]:

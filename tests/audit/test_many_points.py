@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from silva_audit import audit
-from silva_audit.runtime.snapshot import Bindings, Snapshot
+from silva_audit.runtime.snapshot import Bindings, Snapshot, taking_turns
 from silva_networks import SolverConfig, fixed_point
 
 
@@ -95,11 +95,12 @@ def test_a_write_that_only_a_second_call_at_a_state_makes_is_seen():
 
 def test_more_points_take_no_more_copies_of_the_model():
     def copies(points):
+        model, x = chain(*[None] * points)
         with mock.patch.object(
             Snapshot, "__init__", autospec=True, side_effect=Snapshot.__init__
         ) as made:
-            audit(*chain(*[None] * points), effort="quick")
-        return made.call_count
+            audit(model, x, effort="quick")
+        return sum(call.args[1] is model for call in made.call_args_list)
 
     assert copies(4) == copies(1)
 
@@ -132,3 +133,28 @@ def test_solves_share_a_snapshot_only_until_something_changes(change):
     assert state() == at_first != at_second
     second.restore()
     assert state() == at_second
+
+
+def test_points_that_take_turns_find_the_model_as_their_solves_left_it():
+    model, _ = chain(None, None)
+    earlier = Snapshot(model)
+    model[0].gain = model[1].gain = 1
+    first, second = (Bindings(model, point.forward) for point in model)
+
+    def state():
+        return [(point.note.item(), vars(point).get("gain")) for point in model]
+
+    with taking_turns():
+        for bindings, point in [(first, model[0]), (second, model[1])] * 2:
+            bindings.restore()
+            assert state() == [(0, 1), (0, 1)]
+            point.note.data.add_(1)
+            point.gain = 2
+        earlier.restore()
+        second.restore()
+        assert state() == [(0, 1), (0, 1)]
+
+
+def test_a_write_into_another_module_that_only_ever_happens_once_is_seen():
+    model, x = chain(lambda point, z: z.abs().max() > 1 and model[1].note.fill_(1), None)
+    assert hazards_of(model, x) == [[("stateful", "1", ["note"])], []]

@@ -192,7 +192,7 @@ class ReplayTap:
         replay, trace = self.replay, self.trace
         if self.failure or replay is None or trace is None:
             return self.failure or NOT_REPLAYED
-        packing, z = self._packing, self._state.clone()
+        packing, z, model = self._packing, self._state.clone(), self._recorder.model
         is_testable = len(replay.slots) > 1 and self.is_pure and z.isfinite().all()
         if is_testable and replay.divides_by_vanishing(packing.unpack(z)):
             return "its step divides by a quantity that vanishes, so it has no Jacobian there"
@@ -205,7 +205,7 @@ class ReplayTap:
             packing=packing,
             solver=Solver(name="picard", alpha=replay.alpha, iterations=self._loop.last + 1),
             trace=trace,
-            bindings=Bindings(self._recorder.model, None),
+            bindings=Bindings(model, model if replay.memory else None),
             overwrites=self._overwrites(replay),
         )
 

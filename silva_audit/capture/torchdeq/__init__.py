@@ -25,7 +25,7 @@ def _reset_norms_and_masks(model: nn.Module) -> None:
 def listen(recorder: Recorder) -> Iterator[None]:
     """Tell `recorder` of every solve of the model's TorchDEQ cores in the block."""
     base = sys.modules["torchdeq"].core.DEQBase if "torchdeq" in sys.modules else ()
-    cores = [module for module in recorder.model.modules() if isinstance(module, base)]
+    cores = recorder.subject.modules_of(base)
     followers = {id(core): Follower(recorder, core) for core in cores}
 
     def hear(owner: type, forward: Original, core: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
