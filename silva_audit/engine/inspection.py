@@ -12,6 +12,7 @@ from ..capture.runner import Runner
 from ..measure.parts import TERMS
 from ..measure.trajectory.replay import own_depth
 from ..runtime.call import Call
+from ..runtime.snapshot import taking_turns
 from ..runtime.subject import Subject
 from ..settings import Settings
 from . import tolerances as tol
@@ -107,12 +108,13 @@ def narrowed(batch: Batch, most: int, runner: Runner, plan: Plan) -> Batch:
         return batch
     real = runner.subject.real_positions(forward_pass.call, plan.settings.mask)
     points = []
-    for point in batch.points:
-        twin = forward_pass.counterpart(point.probe.equilibrium, batch.forward_pass)
-        same = _in_another_pass(point, twin, rows, real, plan) if twin else None
-        if same is None:
-            return batch
-        points.append(same)
+    with taking_turns():
+        for point in batch.points:
+            twin = forward_pass.counterpart(point.probe.equilibrium, batch.forward_pass)
+            same = _in_another_pass(point, twin, rows, real, plan) if twin else None
+            if same is None:
+                return batch
+            points.append(same)
     return with_reruns(Batch(forward_pass, points), runner, plan)
 
 

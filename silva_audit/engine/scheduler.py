@@ -9,6 +9,7 @@ from ..errors import AuditError, describe
 from ..measure.measurement import Measurement, PointFields, Records, Unmeasurable
 from ..measure.probe import Probe
 from ..report.record import Evidence
+from ..runtime.snapshot import taking_turns
 from ..runtime.stages import Stages
 from .readings import Readings
 
@@ -50,17 +51,18 @@ def take_measurements(
             if name in task.wanted and name not in records[k] and name not in gaps[k]
         ]
         if measurement.prepare and len(due) > 1:
-            with stages.timed(name, position / len(order)):
+            with stages.timed(name, position / len(order)), taking_turns():
                 for k, probe in due:
                     if records[k].keys() >= set(measurement.requires):
                         attempt(probe, partial(measurement.prepare, probe))  # `take` says why not.
-        for k, probe in due:
-            with stages.timed(name, (position + k / len(tasks)) / len(order)):
-                outcome = _take(measurement, probe, records[k], gaps[k], records[:k])
-            if isinstance(outcome, Gap):
-                gaps[k][name] = outcome.reason
-            else:
-                records[k][name] = outcome
+        with taking_turns():
+            for k, probe in due:
+                with stages.timed(name, (position + k / len(tasks)) / len(order)):
+                    outcome = _take(measurement, probe, records[k], gaps[k], records[:k])
+                if isinstance(outcome, Gap):
+                    gaps[k][name] = outcome.reason
+                else:
+                    records[k][name] = outcome
     return [
         Readings(_without(records[k], task.known.records), _without(gaps[k], task.known.gaps))
         for k, task in enumerate(tasks)
