@@ -140,13 +140,15 @@ class _RoundingNoise:
         """Return which entries' moves are more than noise.
 
         Among very many entries, a few draws leave some unmoved by chance. So where only a few seem
-        to travel, further draws are tried on them first.
+        to travel, further draws are tried on them first, for as long as each explains most.
         """
+        few = tol.UNMOVED_SHARE * moves.numel()
         while True:
             exceeds = moves > tol.REST_ABOVE_NOISE * self.size
-            is_few = 0 < int(exceeds.count_nonzero()) <= tol.UNMOVED_SHARE * exceeds.numel()
-            if not is_few or self.draws >= tol.MOST_NOISE_DRAWS:
+            count = int(exceeds.count_nonzero())
+            if not 0 < count <= few or self.draws >= tol.MOST_NOISE_DRAWS:
                 return exceeds
+            few = count / 2
             self.draw()
 
 
