@@ -32,6 +32,7 @@ def build():
 """
 SCALING: dict[str, Callable[[int], Built]] = {
     "3 points": lambda times: chain(3 * times, 32, 32),
+    "10 points": lambda times: chain(10 * times, 32, 32),
     "3 samples of 16 x 28 x 28": lambda times: convolutional(3 * times, 16, 28),
     "200 samples of 32": lambda times: chain(1, 200 * times, 32),
     "25 steps of a hand-written loop": lambda times: dense_loop(32, 64, 25 * times),
