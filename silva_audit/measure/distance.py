@@ -82,6 +82,10 @@ DISTANCE = Measurement(
 
 def gaps_to_the_fixed_point(probe: Probe, records: Records) -> Gaps:
     """Return the gaps to where the solve ends if it is finished, as states of `probe.wide`."""
+    return probe.shared(_find_gaps, records)
+
+
+def _find_gaps(probe: Probe, records: Records) -> Gaps:
     wide, finish = probe.wide, probe.finish
     there = wide.at(finish.z, without_family(probe, records).wide.f)
     # A mode this slow can outlast the finishing solve, and Newton's step takes it to its end.

@@ -29,6 +29,7 @@ from .coupling import find_layout
 from .family import find_family, has_family
 from .measurement import Measurement, Records, Unmeasurable
 from .probe import Probe, trusts_autodiff
+from .reruns import Reruns
 from .tape import Tape, leaves_of
 
 
@@ -40,8 +41,7 @@ def measure_gradient(probe: Probe, records: Records) -> Gradient:
     """
     probe.require_outermost()
     reruns = probe.require_reruns()
-    train_pass, tape = reruns.with_autograd
-    train_pass.checked()
+    train_pass = reruns.with_autograd[0].checked()
     for name in ("hazards", "train_hazards"):
         if name in records and any(each.kind != "settling" for each in records[name].hazards):
             raise Unmeasurable("f is not a function of the state alone")
@@ -52,7 +52,7 @@ def measure_gradient(probe: Probe, records: Records) -> Gradient:
     if find_layout(twin, {}).layout != probe.equilibrium.layouts.index(probe.layout):
         twin = twin.split(equilibrium.layouts[-1], probe.indices[:1])  # Train mode mixes the rows.
     twin.adopt_finish(probe)
-    exact, trained = _both_gradients(twin, has_family(probe, records), train_pass, tape)
+    exact, trained = _both_gradients(twin, has_family(probe, records), reruns)
     size, exact_size = whole_norm(trained), whole_norm(exact)
     if not 0 < exact_size < math.inf:
         raise Unmeasurable("the exact gradient is zero here, or not finite")
@@ -75,13 +75,13 @@ GRADIENT = Measurement(
 )
 
 
-def _both_gradients(
-    probe: Probe, on_a_family: bool, train_pass: ForwardPass, tape: Tape
-) -> tuple[Tensor, Tensor]:
-    """Return the exact gradient and the model's, each as one vector. `probe` is of `train_pass`.
+def _both_gradients(probe: Probe, on_a_family: bool, reruns: Reruns) -> tuple[Tensor, Tensor]:
+    """Return the exact gradient and the model's, each as one vector.
 
-    Along a family of fixed points there is no exact gradient, so w has no part along it.
+    `probe` is of the pass that autograd recorded. Along a family of fixed points there is no exact
+    gradient, so w has no part along it.
     """
+    train_pass, tape = reruns.with_autograd
     with torch.enable_grad():
         lasting = leaves_of(probe.f(probe.z))
     if not lasting:
@@ -105,7 +105,12 @@ def _both_gradients(
     if state is not None and train_pass.ending:
         train_pass.ending.restore()
         cotangents = tree_leaves(probe.equilibrium.packing.unpack(w))
-        return exact, _flat_gradient(state, parameters, cotangents)
+        try:
+            return exact, _flat_gradient(state, parameters, cotangents)
+        except Exception:
+            # It may have used up a hook, so whatever follows gets a new pass.
+            del vars(reruns)["with_autograd"]
+            raise
     if leaves_of(*tensors_in(train_pass.output)).keys().isdisjoint(map(id, parameters)):
         return exact, torch.zeros_like(exact)
     raise Unmeasurable("the state could not be found in the model's autograd graph")

@@ -59,6 +59,7 @@ TERMS = Measurement("terms", describe_parts, cost="worst-samples", always=True)
 def _link(probe: Probe) -> str | None:
     """Return the kind of module that feeds this point in a cortex network."""
     for network in probe.subject.modules_of(SILVACortexNetwork):
+        assert isinstance(network, SILVACortexNetwork)
         for link, layer in zip(network.links, network.layers[1:], strict=True):
             if probe.subject.paths[id(layer)] == probe.equilibrium.path:
                 return _kind(link)

@@ -107,10 +107,10 @@ class Probe:
             twin, self.subject, self.targets, layout, indices, None, padding, taken(self.z)
         )
 
-    def shared(self, compute: Callable[["Probe"], Result]) -> Result:
-        """Return `compute(probe)`, which is computed once for all the measurements that ask."""
+    def shared(self, compute: Callable[..., Result], *args: Any) -> Result:
+        """Return `compute(probe, *args)`, as it was for the first measurement that asked."""
         if compute not in self._shared:
-            self._shared[compute] = compute(self)
+            self._shared[compute] = compute(self, *args)
         result: Result = self._shared[compute]
         return result
 

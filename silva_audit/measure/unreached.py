@@ -36,7 +36,7 @@ def find_unreached(probe: Probe, records: Records) -> Unreached:
     accounted_for = reached.keys() | (_optional_parameters(probe.subject) - tape.used)
     # The gradient check may have used up the graph or a hook, so only a new pass can be blamed.
     raised = None
-    if "gradient" not in records or _backward_error(train_pass):
+    if _backward_error(train_pass):
         raised = _backward_error(
             reruns.runner.capture(train_pass.call, train=True, tape=Tape(set()))
         )

@@ -201,3 +201,28 @@ def test_the_gradient_of_a_loop_whose_result_only_the_next_solve_reads():
     point = audit(Two(), torch.randn(4, 8), select=["gradient-mismatch"]).points[0]
     assert point.gradient.cosine == pytest.approx(1, abs=1e-3)
     assert point.gradient.size_ratio == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("faulty_point", [0, 1])
+def test_a_backward_hook_that_removes_itself_and_then_raises(faulty_point):
+    class Hooked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bodies = nn.ModuleList([linear(8), linear(8)])
+
+        def solved(self, body, x):
+            z = silva.fixed_point(lambda z: torch.tanh(body(z) + x), 0 * x, AMPLE).z
+
+            def hook(grad):
+                handle.remove()
+                raise ValueError("no adjoint")
+
+            if z.requires_grad and body is self.bodies[faulty_point]:
+                handle = z.register_hook(hook)
+            return z
+
+        def forward(self, x):
+            return self.solved(self.bodies[1], self.solved(self.bodies[0], x))
+
+    report = audit(Hooked(), torch.randn(4, 8), select=["gradient-mismatch"])
+    assert any(f.status == "warn" and "no adjoint" in f.message for f in report.findings)
