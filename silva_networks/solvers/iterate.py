@@ -67,8 +67,9 @@ def iterate(
         if progress.settled is not None and not update.differentiable:
             # Extrapolating from rounding noise would unsettle the samples that are done.
             following = torch.where(samples.spread(progress.settled), z_wide, following)
-        if retirement and retirement.order is None and retirement.is_due(fz, residual):
+        if retirement and retirement.is_due(fz, residual, len(progress.residuals)):
             following = retirement.solve_the_rest(z, following, update, progress)
+            retirement = None
         z_wide = following
         z = z_wide.to(z0.dtype) if half else z_wide
         if len(progress.residuals) in config.indexing:

@@ -17,7 +17,7 @@ from ..samples import Leading, Samples
 from . import tolerances
 from .checked import CheckedTransition
 from .config import SolverConfig
-from .stopping import Progress, is_half_precision, rounding_floor, wanted_residuals
+from .stopping import Progress, is_half_precision, rounding_floor, wanted_residuals, whole_norm
 from .updates import UPDATES, Update
 
 
@@ -55,8 +55,13 @@ class Retirement:
         )
         return norms
 
-    def is_due(self, fz: Tensor, residual: Tensor) -> bool:
-        """Return whether so many of these rows have settled that it pays to leave them out."""
+    def is_due(self, fz: Tensor, residual: Tensor, step: int) -> bool:
+        """Return whether so many of these rows have settled that it pays to leave them out.
+
+        `step` counts the iterates from 1. At most of them the answer is no, without a look.
+        """
+        if not _looks_at(step):
+            return False
         self._norms, self._sizes = self._row_norms(residual), self._row_norms(fz)
         wanted = wanted_residuals(self._sizes, self._config)
         # A row that is not finite has an excess of NaN, so it goes on, and holds no other up.
@@ -78,7 +83,7 @@ class Retirement:
         """
         whole, rows = z.clone(), torch.arange(len(z), device=z.device)
         retired: list[Tensor] = []
-        retired_square, due, stalled = 0.0, True, False
+        retired_norm, due, stalled = 0.0, True, False
         transition: Map
         while True:
             if update.accelerated and self._unsettled < len(rows):
@@ -89,20 +94,24 @@ class Retirement:
                 kept, done = self._divided()
                 retired.append(rows.index_select(0, done))
                 whole.index_copy_(0, retired[-1], z.index_select(0, done))
-                retired_square += self._norms.index_select(0, done).square().sum().item()
+                retired_norm = math.hypot(
+                    retired_norm, whole_norm(self._norms.index_select(0, done))
+                )
                 rows, following = rows.index_select(0, kept), following.index_select(0, kept)
-                update = update.take(kept)
+                update, self._settled = update.take(kept), self._settled.index_select(0, kept)
                 transition = CheckedTransition(self._f.on_rows(rows), following)
             z = following
             if len(progress.residuals) == self._config.max_iter:
                 break
             fz = transition(z)
             residual = fz - z
-            due = self.is_due(fz, residual)
-            stalled = progress.is_stagnant and not (self._norms > self._floor * self._sizes).any()
-            if stalled or not self._any_unfinished(rows):
-                break
-            progress.note(math.sqrt(retired_square + self._norms.dot(self._norms).item()))
+            step = len(progress.residuals) + 1
+            due = self.is_due(fz, residual, step)
+            if _looks_at(step):
+                stalled = progress.is_stagnant and not self._any_above_rounding()
+                if stalled or not self._any_unfinished(rows):
+                    break
+            progress.note(math.hypot(retired_norm, whole_norm(residual)))
             following = update.step(z, fz, residual)
         progress.judge_next(accept_floor=stalled)
         self.order = torch.cat([*retired, rows])
@@ -114,6 +123,9 @@ class Retirement:
         count = _rows_to_keep(len(unsettled_first), self._unsettled)
         return unsettled_first[:count], unsettled_first[count:]
 
+    def _any_above_rounding(self) -> bool:
+        return bool((self._norms > self._floor * self._sizes).any())
+
     def _any_unfinished(self, rows: Tensor) -> bool:
         """Return whether one of `rows` is above its tolerance, for all that can be told here."""
         unfinished = self._excess > 0
@@ -121,6 +133,12 @@ class Retirement:
             # A row that may be going to zero has another scale, which the main loop knows.
             unfinished &= self._sizes >= tolerances.SHRUNK_SHARE * self._start[rows]
         return bool(unfinished.any())
+
+
+def _looks_at(step: int) -> bool:
+    """Return whether the rows are told apart at this step."""
+    is_long = step > tolerances.LONG_SOLVE_STEPS
+    return step % (tolerances.LONG_LOOKING_PERIOD if is_long else tolerances.LOOKING_PERIOD) == 0
 
 
 def _rows_to_keep(rows: int, unsettled: int) -> int:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..field import Map
+from ..precision import widest_dtype
 from ..samples import Samples, row_norms
 from . import tolerances
 from .config import SolverConfig
@@ -60,8 +61,11 @@ class ResidualScale:
         self, f: Map, z0: Tensor, samples: Samples, zero: float = tolerances.ZERO_SHARE
     ) -> None:
         self._f, self._z0, self._samples, self._zero = f, z0, samples, zero
-        self.start = samples.norms(z0)
-        self._starts_at_zero = not self.start.any()
+        self._starts_at_zero = not z0.count_nonzero()
+        if self._starts_at_zero:
+            self.start = z0.new_zeros(samples.count, dtype=widest_dtype(z0))
+        else:
+            self.start = samples.norms(z0)
         self._fixes_zero: Tensor | None = None
 
     def __call__(self, sizes: Tensor) -> Tensor:

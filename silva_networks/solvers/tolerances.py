@@ -49,6 +49,13 @@ LEAST_RETIRING_STATE = 2**13
 RETIRING_SHARE = 0.25
 # and when they have at least this many elements.
 LEAST_RETIRED = 2**11
+# The rows are told apart once in this many steps, as that costs a fifth of a step or more. The
+# even steps are those that follow Anderson's mixing, when its residuals are lowest.
+LOOKING_PERIOD = 2
+# A solve that takes more than this many steps gains little in each,
+LONG_SOLVE_STEPS = 32
+# so from then on they are told apart once in this many.
+LONG_LOOKING_PERIOD = 4
 # A row has settled at this share of its tolerance. Kernels round differently for another number of
 # rows, and it must still meet the tolerance when the whole state is judged.
 RETIRING_MARGIN = 0.95
@@ -88,6 +95,10 @@ LEAST_RIDGE_IN_EPS = 16
 # Anderson's least absolute ridge, in the dtype's smallest normal numbers. It keeps the Gram
 # matrix of a zero state invertible, and its pivots clear of underflow.
 LEAST_RIDGE_IN_TINY = 1e4
+# torch's batched product leaves BLAS for a plain loop when a sample has fewer multiplications.
+LEAST_BLAS_PRODUCT = 400
+# From this many samples on, that loop takes longer than a call for each of Anderson's differences.
+MANY_SAMPLES = 64
 # Broyden fades out an update when the cosine of s and H y is below about this. The update divides
 # by that cosine, and would throw the sample far away.
 LEAST_SECANT_COSINE = 0.02

@@ -89,8 +89,9 @@ class Anderson(Update):
         count, depth, _ = dg.shape
         self._dr, self._dg = dr, dg
         self._dr_slots, self._dg_slots = self._dr.unbind(1), self._dg.unbind(1)
-        self._products = self._dr.new_empty(count, depth + 1, depth + 1)
-        self._gram, self._right = self._products[:, :-1, :-1], self._products[:, -1, :-1]
+        self._differences = dr[:, :-1].mT
+        self._products = self._dr.new_empty(count, depth + 1, depth)
+        self._gram, self._right = self._products[:, :-1], self._products[:, -1]
         self._diagonal = self._gram.diagonal(dim1=1, dim2=2)
 
     def _refresh_noise(self, g: Tensor) -> None:
@@ -102,10 +103,16 @@ class Anderson(Update):
     def _mix(self, r: Tensor, g: Tensor) -> Tensor:
         """Return g - dG c, (samples, width), with c from the regularised normal equations."""
         self._dr_slots[-1].copy_(r)
-        torch.bmm(self._dr, self._dr.mT, out=self._products)
+        torch.bmm(self._dr, self._differences, out=self._products)
         torch.add(self._noise, self._diagonal, alpha=self._ridge_factor, out=self._diagonal)
         weights = torch.linalg.solve_ex(self._gram, self._right)[0].nan_to_num_(0, 0, 0)
         # The solver's result is column-major, on which bmm falls back to a loop over samples.
         self._weights = weights.contiguous()
+        count, depth, width = self._dg.shape
+        if count >= tolerances.MANY_SAMPLES and depth * width < tolerances.LEAST_BLAS_PRODUCT:
+            mixed = g.clone()
+            for weight, dg in zip(weights.unsqueeze(2).unbind(1), self._dg_slots, strict=True):
+                mixed.addcmul_(weight, dg, value=-1)
+            return mixed
         correction = torch.bmm(self._weights.unsqueeze(1), self._dg).squeeze(1)
         return torch.sub(g, correction, out=correction).to(g.dtype)
