@@ -45,7 +45,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _suits_convolution(len(x), *weight.shape):
         return functional.linear(x, weight, bias)
     # That kernel has no derivative, but a 1 x 1 convolution over the rows is the same product.
-    image = functional.conv2d(_as_image(x), weight[:, :, None, None], bias, dilation=_DILATION)
+    image = functional.conv2d(
+        _as_images(x, len(x)), weight[:, :, None, None], bias, dilation=_DILATION
+    )
     return image.permute(0, 2, 3, 1).reshape(len(x), -1)
 
 
@@ -54,9 +56,11 @@ def summed_outer_products(left: Tensor, right: Tensor) -> Tensor:
     shape = left.shape[1], right.shape[1]
     if not _suits_convolution(left.shape[0], *shape) or not _suits_onednn(left, right):
         return left.T.mm(right)
-    images = _as_image(right), _as_image(left)
-    weight: Tensor = conv2d_weight(images[0], (*shape, 1, 1), images[1], dilation=_DILATION)
-    return weight.reshape(shape)
+    line = tolerances.CONVOLVED_LINE
+    end = len(left) - len(left) % line
+    outputs, inputs = (_as_images(each[:end], line) for each in (left, right))
+    weight: Tensor = conv2d_weight(inputs, (*shape, 1, 1), outputs, dilation=_DILATION)
+    return weight.reshape(shape).addmm(left[end:].T, right[end:])
 
 
 def are_plain(tensors: Sequence[Tensor], dtype: torch.dtype) -> bool:
@@ -91,9 +95,9 @@ def _suits_convolution(rows: int, outputs: int, inputs: int) -> bool:
     return is_tall and rows * outputs * inputs >= tolerances.LEAST_CONVOLVED_PRODUCT
 
 
-def _as_image(rows: Tensor) -> Tensor:
-    """Return a view of a matrix as one line of pixels, with a channel for each column."""
-    return rows[None, None].permute(0, 3, 1, 2)
+def _as_images(rows: Tensor, line: int) -> Tensor:
+    """Return a view of a matrix as images of one `line` of pixels, whose channels are the columns."""
+    return rows.view(-1, 1, line, rows.shape[1]).permute(0, 3, 1, 2)
 
 
 def _onednn_tanh(x: Tensor) -> Tensor:

@@ -32,7 +32,9 @@ class _CompressedRows(NamedTuple):
 
 def _compress(ends: Tensor, others: Tensor, count: int) -> _CompressedRows:
     """Return the edges grouped by `ends`, which index `count` nodes. `others` is the far end."""
-    order = ends.argsort(stable=True)
+    # Sorting takes as many passes as the keys have bytes.
+    keys = ends.int() if count <= torch.iinfo(torch.int32).max else ends
+    order = keys.argsort(stable=True)
     degrees = ends.bincount(minlength=count)
     return _CompressedRows(ends, order, others.index_select(0, order), degrees.cumsum(0) - degrees)
 

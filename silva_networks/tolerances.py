@@ -61,6 +61,9 @@ LEAST_ONEDNN_PRODUCT = 2**21
 LEAST_CONVOLVED_PRODUCT = 2**23
 # A convolution also copies its weight, so it needs this many rows for each of the weight's.
 LEAST_CONVOLVED_ROWS = 4
+# A weight's gradient is summed over this many rows at a time, which stay in the cache. With a power
+# of two, they would evict each other.
+CONVOLVED_LINE = 500
 
 # --- A point that is built with no solver argument ---
 
