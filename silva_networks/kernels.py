@@ -96,7 +96,7 @@ def _suits_convolution(rows: int, outputs: int, inputs: int) -> bool:
 
 
 def _as_images(rows: Tensor, line: int) -> Tensor:
-    """Return a view of a matrix as images of one `line` of pixels, whose channels are the columns."""
+    """Return a view of a matrix as images of one `line` of pixels, a channel for each column."""
     return rows.view(-1, 1, line, rows.shape[1]).permute(0, 3, 1, 2)
 
 

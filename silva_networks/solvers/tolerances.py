@@ -62,7 +62,7 @@ RETIRING_MARGIN = 0.95
 # The implicit gradient is solved apart for cohorts of rows, which end at these shares of the order
 # in which they settled. The slowest cohort is small, as it needs the most steps.
 COHORT_ENDS = (0.6, 0.9)
-# The cohorts are trusted if their residual is within this factor of the whole state's.
+# The cohorts are trusted if the whole system's residual is within this factor of their own.
 COHORT_RESIDUAL_FACTOR = 2
 
 # --- Diverged, or only unfinished ---

@@ -155,3 +155,14 @@ def test_implicit_backward_keeps_as_much_at_10_iterations_as_at_1000():
         return sum(sizes)
 
     assert 0 < kept(10) == kept(1000)
+
+
+def test_an_implicit_gradient_under_a_transform_says_what_to_use_instead():
+    def solved(x, **settings):
+        config = SolverConfig(tol=1e-9, **settings)
+        return fixed_point(lambda z: z / 2 + x, torch.zeros_like(x), config).z.sum()
+
+    x = torch.ones(3, dtype=torch.float64)
+    with pytest.raises(RuntimeError, match=r"implicit gradient.*torch.func.*'unrolled'"):
+        torch.func.grad(solved)(x, solver="anderson")
+    torch.testing.assert_close(torch.func.grad(solved)(x, backward_mode="unrolled"), 2 * x)

@@ -128,6 +128,29 @@ def test_an_f_that_mixes_its_rows_after_all_still_gets_its_fixed_point_and_gradi
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("backward_solver", ["gmres", "picard"])
+def test_an_f_that_mixes_its_rows_only_in_its_derivatives_gets_its_gradient(backward_solver):
+    f = Linear(torch.float64)
+    config = replace(CONFIG, tol=1e-9, backward_mode="implicit", backward_solver=backward_solver)
+    with torch.no_grad():
+        f.q.copy_(0.9 * torch.eye(WIDTH))
+        f.x[:, 0] = 0
+
+    def mixing(z, x, rate):
+        """The first column stays at zero, and so does its mean over any rows."""
+        return f(z, x, rate) + 0.2 * (z[:, 0] + x[:, 0]).mean()
+
+    z0, cotangent = torch.zeros_like(f.x), torch.rand_like(f.x) * f.rate
+    cotangent[:, 0] += 1
+    claimed = fixed_point(mixing, z0, config, args=(f.x, f.rate))
+    assert min(f.rows_seen) < ROWS and claimed.converged
+    z = claimed.z.detach()
+    for _ in range(200):
+        z = mixing(z, f.x, f.rate)
+    gradients = [torch.autograd.grad(state, f.x, cotangent)[0] for state in (claimed.z, z)]
+    torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-5)
+
+
 @every_solver
 @torch.no_grad()
 def test_a_row_that_is_not_finite_stays_so_and_holds_no_other_up(solver):
