@@ -5,7 +5,8 @@ The error bars include rounding. Where the radii leave stability open, the large
 eigenvalue (`abscissa`) is measured too.
 
 Above 10,000 elements a sample, a bar need only be a tenth of the distance to `max-radius` and to 1,
-unless the audit is thorough.
+unless the audit is thorough. A bar is wider where disturbances travel one way, as under a causal
+convolution.
 """
 
 import math
@@ -98,7 +99,7 @@ def _radii(probe: Probe, records: Records, wanted: Tensor, detail: int) -> Radii
         gauges.append(Gauge(1.0, limit=math.inf))
     residual = probe.values(records.get("residual"), "residual")
     only, also = wanted.nonzero().flatten(), tabled(by_sample(residual))
-    radii = probe.spectrum(jacobian, gauges, only=only, detail=detail, also=also, coarse=coarse)
+    radii = probe.spectrum(jacobian, gauges, only, detail, also, outer_only=True, coarse=coarse)
     edge = min(1.0, target)
     upper_bounds = (radii.value + radii.error).amin(0)
     undecided = (upper_bounds >= min(edge, 1 - tol.NEAR_ONE)).nonzero().flatten()
