@@ -228,7 +228,7 @@ def test_a_healthy_timeline_and_an_empty_one(tmp_path):
         train(model)
     monitor.save(tmp_path / "run.html")
     assert "Nothing was judged" in (tmp_path / "empty.html").read_text()
-    assert "Nothing failed along the run" in (tmp_path / "run.html").read_text()
+    assert "Nothing failed at the" in (tmp_path / "run.html").read_text()
 
 
 @pytest.mark.parametrize("arguments", [(torch.tanh,), (nn.Tanh(), 0), (nn.Tanh(), "5")])
@@ -375,6 +375,16 @@ def test_a_long_history_is_thinned_but_keeps_its_radii_and_its_first_failure():
     assert {0, 7777, 12_341, 19_999} <= set(steps) and 1000 < len(steps) < 2010
 
 
+def test_the_headline_vouches_only_for_the_steps_that_were_measured(tmp_path):
+    model = Net("unmarked", scaled(0.5))
+    with watch(model, 10) as monitor:
+        for _ in range(19):
+            model(torch.randn(6, WIDTH))
+    monitor.save(tmp_path / "run.html")
+    page = (tmp_path / "run.html").read_text()
+    assert "Nothing failed at the 2 measured steps, up to step 10." in page
+
+
 def test_a_model_of_fixed_depth_is_not_asked_to_converge():
     model, settings = Net("unmarked", scaled(-1.2)), Settings(expect="fixed-depth")
     with warnings.catch_warnings(action="error"), watch(model, settings=settings) as monitor:
@@ -393,7 +403,7 @@ def test_a_run_that_ends_long_after_its_last_radius_does_not_pass(kind, every, i
                 model(torch.randn(6, WIDTH))
         monitor.save(tmp_path / "run.html")
     page = (tmp_path / "run.html").read_text()
-    assert ("Nothing failed along the run" in page) == is_judged
+    assert ("Nothing failed at the" in page) == is_judged
     assert ("last measured at step 0 of 60" in page) != is_judged
     assert ["most of the run" in str(each.message) for each in caught] == (
         [] if is_judged else [True]

@@ -86,6 +86,10 @@ def _headline(whole: Run, stories: list[Story], outcome: str) -> str:
     """Return the sentence that goes with the page's worst outcome."""
     if outcome == "skipped":
         return "Nothing was judged."
+    if outcome == "pass" and whole.numbered:
+        passed = whole.having("pass")
+        steps, last = count(len(passed), f"measured {whole.x}"), whole.label(passed[-1])
+        return f"Nothing failed at the {steps}, up to {last}."
     if outcome == "pass":
         return "Nothing failed along the run." if whole.in_run.all() else "Nothing failed."
     # A run that ends badly matters more than a lapse that passed.
