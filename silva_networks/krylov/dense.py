@@ -62,7 +62,21 @@ def _doubtful(
 ) -> tuple[Tensor, Tensor]:
     """Return the samples whose error is too large, and their matrices in float64 on the CPU."""
     index = (~(error <= gauge.target(value))).nonzero().flatten()
-    return index, matrices[index.to(matrices.device)].cpu().double()
+    return index, without_one_way_links(matrices[index.to(matrices.device)].cpu()).double()
+
+
+def without_one_way_links(matrices: Tensor) -> Tensor:
+    """Return the matrices with zeros where one entry of the state feeds another without return.
+
+    In some order of its entries such a matrix is triangular by blocks, and those blocks alone have
+    its eigenvalues. The links between them, as in a causal model, only make those ill-conditioned.
+    """
+    if matrices.all():
+        return matrices
+    reaches = (matrices != 0) | torch.eye(matrices.shape[1], dtype=torch.bool, device="cpu")
+    while not torch.equal(further := reaches.float() @ reaches.float() > 0, reaches):
+        reaches = further
+    return matrices * (reaches & reaches.mT)
 
 
 def sensitivity(matrices: Tensor, sizes: Tensor, gauge: Gauge, value: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..samples import Samples, row_norms
 from . import tolerances
 from .arnoldi import Operator
-from .dense import dense_extent, form_matrices
+from .dense import dense_extent, form_matrices, without_one_way_links
 from .drift import Parts, least_with_drift, positions_by_axis
 from .eigen import Outermost, outermost, random_rows
 from .gauge import Gauge
@@ -317,7 +317,8 @@ class _Estimator:
             result.methods.add("squaring")
             for i in self._detailed(group):
                 n = int(self.sizes[group[i]])
-                values = torch.linalg.eigvals(matrices[i, :n, :n].cpu().double())
+                matrix = without_one_way_links(matrices[i : i + 1, :n, :n].cpu())[0]
+                values = torch.linalg.eigvals(matrix.double())
                 result.eigenvalues[int(group[i])] = values, torch.zeros(n, device="cpu")
 
     def _groups(self, index: Tensor, elements: Callable[[int], int]) -> Iterator[Group]:

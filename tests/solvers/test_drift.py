@@ -4,10 +4,11 @@ import math
 
 import pytest
 import torch
-from torch.nn.functional import pad
+from torch.nn.functional import conv1d, pad
 
 from silva_networks import spectrum
 from silva_networks.krylov import Gauge, extents
+from silva_networks.krylov.dense import without_one_way_links
 from silva_networks.krylov.eigen import random_rows
 from silva_networks.krylov.powers import ceiling
 from silva_networks.samples import Grouped, Leading
@@ -46,6 +47,28 @@ def test_spectrum_covers_too():
     found = spectrum(lambda z: 0.5 * linear(z), torch.zeros(1, 8, 300))
     assert abs(found.radius - 0.5 * eigenvalues.abs().max()) <= found.error < 0.2
     assert not found.converged
+
+
+@pytest.mark.parametrize("gauge", [Gauge(), Gauge(0.5), Gauge(None)])
+def test_a_small_causal_map_gets_its_exact_eigenvalues(gauge):
+    kernel = torch.randn(3, 3, 2)
+    like, blocks = torch.zeros(1, 3, 20), torch.linalg.eigvals(kernel[:, :, -1].double())
+
+    def linear(z):
+        return conv1d(pad(z, (1, 0)), kernel)
+
+    found = extents(linear, like, Leading(like.shape, 1), [gauge], precision=EPS, detail=1)
+    assert found.converged.all()
+    assert abs(found.value - gauge(blocks).max()) <= found.error
+    assert (found.eigenvalues[0][0][:, None] - blocks).abs().amin(1).max() < 1e-4
+
+
+def test_a_link_that_returns_by_a_long_way_is_kept():
+    ring = torch.eye(37).roll(1, 0)
+    matrix = torch.block_diag(ring, torch.ones(2, 2))
+    assert without_one_way_links(
+        matrix.index_put((torch.tensor(3), torch.tensor(38)), torch.tensor(5.0))[None]
+    )[0].equal(matrix)
 
 
 def test_a_growing_disturbance_that_leaves_is_not_called_unstable():
