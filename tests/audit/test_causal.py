@@ -1,0 +1,39 @@
+"""Audits of causal models, whose radius is that of the tap that reads the same position."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import conv1d, pad
+
+from silva_audit import audit
+
+
+class Causal(nn.Module):
+    """A causal convolution in a loop, whose state may have a second part."""
+
+    def __init__(self, channels, has_two_parts):
+        super().__init__()
+        self.kernel = nn.Parameter(0.6 * torch.randn(channels, channels, 3) / (3 * channels) ** 0.5)
+        self.has_two_parts = has_two_parts
+
+    def forward(self, x):
+        z, echo = torch.zeros_like(x), torch.zeros_like(x[:, :2])
+        for _ in range(30):
+            if self.has_two_parts:
+                echo = 0.1 * echo + z[:, :2]
+            z = torch.tanh(conv1d(pad(z, (2, 0)), self.kernel) + x)
+        return z, echo
+
+
+@pytest.mark.parametrize("has_two_parts", [False, True])
+@pytest.mark.parametrize(("channels", "length", "widest"), [(8, 20, 1e-3), (32, 320, 0.3)])
+def test_the_bar_covers_the_true_radius(channels, length, widest, has_two_parts):
+    model, x = Causal(channels, has_two_parts), 0.5 * torch.randn(2, channels, length)
+    blocks = (1 - model(x)[0] ** 2).mT[..., None] * model.kernel[:, :, -1]
+    truth = torch.linalg.eigvals(blocks.double()).abs().amax((1, 2))
+    report = audit(model, x, select=["unstable"], effort="quick")
+    (point,) = report.points
+    errors = torch.tensor(point.damped_radius_error)
+    assert report.verdict == "pass"
+    assert ((torch.tensor(point.damped_radius) - truth).abs() <= errors + 1e-5).all()
+    assert errors.max() <= widest
