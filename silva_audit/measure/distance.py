@@ -110,6 +110,15 @@ def _margins(probe: Probe, records: Records) -> Tensor:
     return (1 - filled(probe.values(records["damped_radius"], "damped_radius"), 0.0)).abs()
 
 
+def _allowed_secant_gaps(probe: Probe, records: Records) -> Tensor:
+    """Return how far each sample's secants may be off: less where a slow mode could fail it."""
+    margins, target = _margins(probe, records), probe.targets.residual
+    residuals = filled(probe.values(records["residual"], "residual"), math.inf)
+    is_at_stake = converged(probe, records).cpu() & (residuals > margins * target)
+    strict = (tol.SECANT_MARGIN_SHARE * margins).clamp(max=tol.SECANT_GAP)
+    return torch.where(is_at_stake, strict, tol.SECANT_GAP)
+
+
 def _distances(probe: Probe, records: Records, wanted: Tensor, roughly: bool = False) -> Tensor:
     """Return the relative length of each Newton step, or NaN for a sample that has none."""
     step, is_solved = _newton_step(without_family(probe, records).wide, records, wanted, roughly)
@@ -125,13 +134,12 @@ def _newton_step(
     if not wanted.any():
         return step, is_solved
     jacobian, residual = probe.jacobian(records), (probe.fz - probe.z).nan_to_num(0, 0, 0)
-    margin = _margins(probe, records).min().item()
-    rtol = min(tol.DISTANCE_RTOL, tol.DISTANCE_MARGIN_SHARE * margin)
+    rtol = min(tol.DISTANCE_RTOL, tol.DISTANCE_MARGIN_SHARE * _margins(probe, records).min().item())
     rtol = max(rtol, tol.DISTANCE_ABOVE_PRECISION * jacobian.precision)
     product: Map = jacobian.jvp
     budget, precision = tol.DISTANCE_PRODUCTS, 0.0
     if roughly:
-        product = Secants(probe, min(tol.SECANT_GAP, tol.SECANT_MARGIN_SHARE * margin))
+        product = Secants(probe, _allowed_secant_gaps(probe, records).to(device))
         budget, precision = tol.DISTANCE_SECANTS, tol.SECANT_PRECISION
     groups = sample_groups(
         samples.sizes,

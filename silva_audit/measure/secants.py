@@ -18,12 +18,12 @@ from .probe import Probe
 class Secants:
     """The map v -> (f(z + h v) - f(z)) / h, for as long as autodiff bears it out, and then J v.
 
-    Each product is held to u . (J v) = (J^T u) . v for one random u, to the share `allowed` of |v|.
-    A secant fails that where f bends within the step, as it may for a state with a tiny part or a
-    large offset.
+    Each product is held to u . (J v) = (J^T u) . v for one random u, to each sample's `allowed`
+    share of |v|. A secant fails that where f bends within the step, as it may for a state with a
+    tiny part or a large offset.
     """
 
-    def __init__(self, probe: Probe, allowed: float) -> None:
+    def __init__(self, probe: Probe, allowed: Tensor) -> None:
         self._probe, self._allowed, self._jacobian = probe, allowed, probe.unchecked_jacobian
         self._cotangent = replace(probe).noise().sign()  # The probe's own draws stay as they are.
         self._pulled = self._jacobian.vjp(self._cotangent)

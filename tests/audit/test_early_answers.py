@@ -140,3 +140,17 @@ def test_the_growth_along_a_few_entries_of_a_large_sample():
     assert found.status == "warn"
     assert point.growth.singular_value == pytest.approx([1.2], rel=0.02)
     assert point.growth.peak == pytest.approx([1.2**16], rel=0.02)
+
+
+def test_a_slow_mode_that_a_secant_would_take_for_a_quicker_one_is_far():
+    """The slope is 0.95 near the fixed point, and 0.88 over the length of a secant's step."""
+    start = torch.full((1, WIDTH), 1.015)
+
+    def f(z):
+        return 1 + 0.95 * (z - 1) + 0.07 * (1.015 - 1e-4 - z).clamp(0, 2e-3)
+
+    found, point = judged(
+        "far-from-equilibrium", f, start, SolverConfig("picard", tol=1e-3, stop_mode="relative")
+    )
+    assert found.status == "fail"
+    assert point.distance == pytest.approx([0.015 / 1.015], rel=0.02)
