@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from ...kernels import linear
 from ...samples import Leading, Samples
 from .. import tolerances
 from .anderson import Anderson
@@ -51,14 +52,13 @@ class Pooled(Anderson):
         left = residual.reshape(1, -1).to(self._dr.dtype)
         if self._weights is not None:
             left = torch.addmm(left, self._weights, self._dr[0, :-1], alpha=-1)
-        left, (*leading, last) = left.view(-1, self._width), self._factors
-        for factor in leading:
-            left = left @ factor
-        rows = following.reshape(-1, self._width).to(left.dtype)
-        return torch.addmm(rows, left, last, alpha=-1).view(z.shape).to(z.dtype)
+        left = left.view(-1, self._width)
+        for factor in self._factors:
+            left = linear(left, factor)
+        return (following - left.view(z.shape)).to(z.dtype)
 
     def _fit(self, taken: int) -> None:
-        """Set `_factors`, whose product is the transpose of M, from the latest differences."""
+        """Set `_factors`, the matrices that M applies in turn, from the latest differences."""
         dr, dg = self._latest_differences(taken)
         # Each difference counts alike, but for those that are mostly rounding or not finite.
         sizes = vector_norm(self._g.view(-1, self._width), dim=1).nan_to_num_(0, 0)
@@ -67,10 +67,10 @@ class Pooled(Anderson):
         dr, dg = (dr / lengths).nan_to_num_(0, 0, 0), (dg / lengths).nan_to_num_(0, 0, 0)
         count, width = dr.shape
         # The regression is solved in the smaller of its two equivalent forms.
-        gram = dr.T @ dr if count >= width else dr @ dr.T
+        gram = dr.T @ dr if count >= width else linear(dr, dr)
         gram.diagonal().add_(tolerances.POOLED_RIDGE * count / len(gram))
         inverse = torch.linalg.inv_ex(gram)[0]
-        self._factors = [inverse @ (dr.T @ dg)] if count >= width else [dr.T, inverse @ dg]
+        self._factors = [dg.T @ dr @ inverse] if count >= width else [dr, linear(dg.T, inverse.T)]
 
     def _latest_differences(self, taken: int) -> tuple[Tensor, Tensor]:
         """Return as many of dR and dG as a fit can afford, each (differences, width)."""
