@@ -5,22 +5,27 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
+from silva_networks.direct import with_direct_calls
 from silva_networks.solvers import Problem, SolverResult, observing
 
 from .settings import Setting, Solve, build_solver, silva_config
 
 
 class Layer:
-    """A layer's forward pass, as a `contest.Job`."""
+    """A layer's forward pass, as a `contest.Job`.
 
-    def __init__(self, layer: nn.Module, x: Tensor) -> None:
-        self.module, self.x = layer, x
+    With `lends_kernels`, a peer gets the transition in the form that the layer's own solve calls.
+    """
+
+    def __init__(self, layer: nn.Module, x: Tensor, lends_kernels: bool = False) -> None:
+        self.module, self.x, self.lends_kernels = layer, x, lends_kernels
 
     def solved_by(self, solve: Solve) -> Tensor:
         """The layer's output when `solve` stands in for its own solver."""
 
         def observer(problem: Problem) -> SolverResult:
-            return SolverResult(solve(problem.f, problem.z0), [], 0, True, "other")
+            f = with_direct_calls(problem.f) if self.lends_kernels else problem.f
+            return SolverResult(solve(f, problem.z0), [], 0, True, "other")
 
         with observing(observer):
             return self.module(self.x)

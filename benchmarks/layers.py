@@ -2,8 +2,10 @@
 
 python -m benchmarks.layers [WORD ...]    # such as: block 1400x64
 
-Both sides run the same layer on the same transition; only the solver differs. The second table is
-for a training step with implicit backward, to a gradient error of 1e-3.
+Both sides run the same layer. TorchDEQ solves the transition as its modules compute it, while the
+layer's own solve has quicker kernels for them. In the second table TorchDEQ gets those kernels too,
+so that only the solver differs. The third is for a training step with implicit backward, to a
+gradient error of 1e-3, on the terms of the first.
 """
 
 import torch
@@ -32,8 +34,10 @@ def layer_target_and_gradient(case: LayerCase) -> tuple[Tensor, Tensor] | None:
 
 def main() -> None:
     cases, columns = chosen(LAYER_CASES), ("Layer", "State")
-    passes = ((case, (Layer(*trained(case)),)) for case in cases)
-    print_contest("A trained layer's forward pass", columns, "fastest_solve", passes, ["TorchDEQ"])
+    titles = {False: "A trained layer's forward pass", True: "With our kernels on both sides"}
+    for lends_kernels, title in titles.items():
+        passes = ((case, (Layer(*trained(case), lends_kernels),)) for case in cases)
+        print_contest(title, columns, "fastest_solve", passes, ["TorchDEQ"])
     steps = []
     for case in cases:
         if known := layer_target_and_gradient(case):

@@ -122,7 +122,9 @@ class Unrolled:
         if not self._tapes:
             return self._z0
         tape = [saved for tape in self._tapes for saved in tape]
-        solve = _Solve(self._plan, self._alpha, len(self._tapes))
+        # The node holds the stimulus only as a saved tensor, which a checkpoint can let go of.
+        plan = self._plan._replace(stimulus=z.new_empty(0))
+        solve = _Solve(plan, self._alpha, len(self._tapes))
         attached: Tensor = _Steps.apply(solve, [z, *tape], self._z0, *self._plan.inputs)  # type: ignore[no-untyped-call]
         return attached
 
