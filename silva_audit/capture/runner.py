@@ -60,6 +60,8 @@ class ForwardPass:
     """Returns what a pass with some of the `overwrites` need not compute."""
     shortcuts: dict[tuple[Key, bool], Shortcut] = field(default_factory=dict)
     """What `Runner.steered_output` has recorded of this pass, to spare it further ones."""
+    shared: dict[object, Any] = field(default_factory=dict)
+    """What a measurement keeps for all the points of this pass."""
     skipped_results: dict[Key, Any] = field(default_factory=dict)
     """The `Steering.results` that its steered passes share."""
 

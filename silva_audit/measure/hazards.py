@@ -12,6 +12,8 @@ from torch import Tensor
 from ..capture.modes import noting_mode_reads
 from ..report.evidence import Hazard
 from ..report.record import Merge, largest
+from . import tolerances as tol
+from .lineup import are_all_safe, pushed_state
 from .measurement import Measurement, PointFields, Records
 from .memory import find_memory
 from .probe import Probe
@@ -49,7 +51,21 @@ def measure_train_hazards(probe: Probe, records: Records) -> Hazards:
     return Hazards(hazards=[] if twin is probe else _find_hazards(twin, "train"))
 
 
-HAZARDS = Measurement("hazards", measure_hazards, always=True)
+def _line_up(probe: Probe) -> None:
+    """Try the points of a long chain together, once the last of them has come."""
+    original = probe.require_reruns().original
+    lineup = original.shared.setdefault(_line_up, [])
+    lineup.append(probe)
+    if len(lineup) < len(original.equilibria):
+        return
+    del original.shared[_line_up]
+    with noting_mode_reads(probe.subject) as reads:
+        are_safe = len(lineup) > tol.SHORT_CHAIN and are_all_safe(lineup)
+    for each in lineup if are_safe else ():
+        original.shared[_Trials, each.equilibrium.key] = _Trials([], not reads.happened)
+
+
+HAZARDS = Measurement("hazards", measure_hazards, always=True, prepare=_line_up)
 TRAIN_HAZARDS = Measurement("train_hazards", measure_train_hazards, runs_model=True)
 
 
@@ -74,6 +90,9 @@ def _eval_trials(probe: Probe) -> _Trials:
     """Return the trials of f in eval mode. They may reach a rare branch that the solve did not."""
     if probe.reruns is None:
         return _Trials(_find_hazards(probe, "eval"), ignore_mode=False)
+    trials: _Trials | None
+    if trials := probe.reruns.original.shared.pop((_Trials, probe.equilibrium.key), None):
+        return trials
     with noting_mode_reads(probe.subject) as reads:
         hazards = _find_hazards(probe, "eval")
     return _Trials(hazards, ignore_mode=not reads.happened)
@@ -82,8 +101,7 @@ def _eval_trials(probe: Probe) -> _Trials:
 def _find_hazards(probe: Probe, mode: Mode) -> list[Hazard]:
     """Return the randomness and the memory of f, in the mode that the model is in."""
     before = Rewinder(probe)
-    # Dropout of a zero state is zero, so a second state is tried as well.
-    other = probe.z + probe.entry * probe.noise()
+    other = pushed_state(probe)
     hazards = _hazards_in_trials(probe, mode, before, other)
     if before.has_missed_a_write():
         hazards = _hazards_in_trials(probe, mode, before, other) or hazards

@@ -268,6 +268,7 @@ class Bindings:
 
     Attributes:
         model: the model without its parameters' values. Solves that leave it alike share one.
+        modules: the modules that the transition refers to.
     """
 
     def __init__(self, root: nn.Module, function: Any) -> None:
@@ -275,14 +276,14 @@ class Bindings:
         if model is None or not model.is_unchanged():
             model = _latest[id(root)] = Snapshot(root, parameters=False)
         self.model: Snapshot = model
-        self._cells, self._modules = [], []
+        self._cells, self.modules = [], []
         for _, value in reachable(function):
             if isinstance(value, nn.Module):
-                self._modules.append(value)
+                self.modules.append(value)
             elif isinstance(value, types.CellType):
                 with contextlib.suppress(ValueError):
                     self._cells.append((value, value.cell_contents))
-        self._own: Snapshot | None = model if root in self._modules else None
+        self._own: Snapshot | None = model if root in self.modules else None
         """The part of `model` that the transition refers to, once that has been needed."""
 
     def restore(self) -> None:
@@ -296,8 +297,12 @@ class Bindings:
             self.model.restore()
         if turns:
             if self._own is None:
-                self._own = self.model.part(self._modules)
+                self._own = self.model.part(self.modules)
             turns.last = self
+        self.rebind_variables()
+
+    def rebind_variables(self) -> None:
+        """Point each closure variable at what it meant, and leave the modules as they are."""
         for cell, contents in self._cells:
             cell.cell_contents = contents
 

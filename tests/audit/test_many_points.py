@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from silva_audit import audit
+from silva_audit.measure.tolerances import SHORT_CHAIN
 from silva_audit.runtime.snapshot import Bindings, Snapshot, taking_turns
 from silva_networks import SolverConfig, fixed_point
 
@@ -158,3 +159,37 @@ def test_points_that_take_turns_find_the_model_as_their_solves_left_it():
 def test_a_write_into_another_module_that_only_ever_happens_once_is_seen():
     model, x = chain(lambda point, z: z.abs().max() > 1 and model[1].note.fill_(1), None)
     assert hazards_of(model, x) == [[("stateful", "1", ["note"])], []]
+
+
+LONG = SHORT_CHAIN + 1
+
+
+@pytest.mark.parametrize(
+    "write", [through_numpy, into_a_parameter, back_and_forth, only_away_from_the_solve]
+)
+def test_a_write_in_a_long_chain_is_blamed_on_its_point(write):
+    def after_the_pass(point, z):
+        if len(passes) > 0:
+            write(point, z)
+
+    (model, x), passes = chain(None, after_the_pass, *[None] * (LONG - 2)), []
+    model.register_forward_hook(lambda *_: passes.append(None))
+    kinds = [[each[:2] for each in point] for point in hazards_of(model, x)]
+    assert kinds == [[], [("stateful", "1")], *[[]] * (LONG - 2)]
+
+
+def test_randomness_in_a_long_chain_is_blamed_on_its_point():
+    model, x = chain(*[None] * LONG)
+    model[2].body = nn.Sequential(model[2].body, nn.Dropout(0.5)).eval()
+    assert [bool(point) for point in hazards_of(model, x)] == [k == 2 for k in range(LONG)]
+
+
+def test_a_long_chain_compares_all_its_parameters_no_more_often_than_a_shorter_one():
+    def comparisons(points):
+        with mock.patch.object(
+            Snapshot, "has_same_parameters", autospec=True, side_effect=Snapshot.has_same_parameters
+        ) as compared:
+            assert hazards_of(*chain(*[None] * points)) == [[]] * points
+        return compared.call_count
+
+    assert comparisons(LONG + 3) == comparisons(LONG)
