@@ -39,11 +39,13 @@ def measure_batch_mates(probe: Probe, records: Records) -> Coupling:
     forward_pass = None if count == 1 or is_sequence_first else reruns.with_other_mates(count)
     if forward_pass is None:
         return Coupling(size=0.0)
-    # An earlier solve may stop elsewhere in another batch, which moves this point's f as well.
-    error = sum(_solve_error(probe, earlier) for earlier in records.upstream)
-    noise = tol.COUPLING_ABOVE_ERROR * (error + records["residual"].residual_floor)
-    noise += tol.COUPLING_FLOOR
     size = _movement(probe, forward_pass)
+    noise = tol.COUPLING_ABOVE_ERROR * records["residual"].residual_floor + tol.COUPLING_FLOOR
+    # An earlier solve may stop elsewhere in another batch, which moves this point's f as well.
+    for earlier in reversed(records.upstream):
+        if size <= noise:
+            break
+        noise += tol.COUPLING_ABOVE_ERROR * _solve_error(probe, earlier)
     # Random numbers that are drawn before the solve fall otherwise in a batch of another size.
     is_resized = forward_pass.call.rows != reruns.original.call.rows
     if size > noise and is_resized and _movement(probe, reruns.with_another_seed) > noise:

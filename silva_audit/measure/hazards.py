@@ -90,8 +90,10 @@ def _eval_trials(probe: Probe) -> _Trials:
     """Return the trials of f in eval mode. They may reach a rare branch that the solve did not."""
     if probe.reruns is None:
         return _Trials(_find_hazards(probe, "eval"), ignore_mode=False)
-    trials: _Trials | None
-    if trials := probe.reruns.original.shared.pop((_Trials, probe.equilibrium.key), None):
+    trials: _Trials | None = probe.reruns.original.shared.pop(
+        (_Trials, probe.equilibrium.key), None
+    )
+    if trials is not None:
         return trials
     with noting_mode_reads(probe.subject) as reads:
         hazards = _find_hazards(probe, "eval")

@@ -21,7 +21,7 @@ def pushed_state(probe: Probe) -> Tensor:
 
 
 def are_all_safe(probes: Sequence[Probe]) -> bool:
-    """Return True if no f among these is random or changes the model, and else or in doubt False."""
+    """Return whether it is certain that no f among these is random or changes the model."""
     subject, first = probes[0].subject, probes[0].equilibrium.bindings
     if any(each.equilibrium.bindings.model is not first.model for each in probes):
         return False

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,8 @@ from .call import Call
 from .isolation import own_randomness, without_cudnn
 from .masks import real_positions
 from .snapshot import Snapshot, held_tensors, reachable
+
+Kind = TypeVar("Kind")
 
 
 class Subject:
@@ -40,9 +42,9 @@ class Subject:
         self.frozen = [m for m in self.root.modules() if self.root.training and not m.training]
         self.device: torch.device | None = None
         self._borrows = 0
-        self._by_kind: dict[object, list[nn.Module]] = {}
+        self._by_kind: dict[type, list[Any]] = {}
 
-    def modules_of(self, kind: type | tuple[type, ...]) -> list[nn.Module]:
+    def modules_of(self, kind: type[Kind]) -> list[Kind]:
         """Return the modules of a kind. The model is searched once, however many solves ask."""
         if kind not in self._by_kind:
             self._by_kind[kind] = [each for each in self.root.modules() if isinstance(each, kind)]

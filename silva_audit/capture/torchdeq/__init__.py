@@ -24,8 +24,8 @@ def _reset_norms_and_masks(model: nn.Module) -> None:
 @contextmanager
 def listen(recorder: Recorder) -> Iterator[None]:
     """Tell `recorder` of every solve of the model's TorchDEQ cores in the block."""
-    base = sys.modules["torchdeq"].core.DEQBase if "torchdeq" in sys.modules else ()
-    cores = recorder.subject.modules_of(base)
+    library = sys.modules.get("torchdeq")
+    cores = recorder.subject.modules_of(library.core.DEQBase) if library else []
     followers = {id(core): Follower(recorder, core) for core in cores}
 
     def hear(owner: type, forward: Original, core: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
