@@ -28,12 +28,13 @@ from ..recorder import Recorder
 from . import tolerances as tol
 from .compare import repeats
 from .formulas import Formulas
+from .ledger import checksum_of
 from .log import Form, Log
 from .loops import Loop
 from .marks import marked_values
 from .operators import LIFT
 from .passes import Pass, Staging, recorded_pass
-from .recording import Event, Recording, checksum_of
+from .recording import Event, Recording
 
 Effect = Literal["none", "unclear", "changes the outputs"]
 

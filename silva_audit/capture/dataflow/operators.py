@@ -16,6 +16,10 @@ INSERTION = "insertion"
 LIFT = "lift_fresh"
 """The operator through which Python's and NumPy's numbers become a tensor."""
 
+# Written out with `|`, these would be built anew for each argument of each operation.
+_SEQUENCES = (list, tuple)
+_SCALARS = (int, float, complex, str, torch.dtype)
+
 Place = int | str
 """An argument's position, or its keyword."""
 
@@ -70,11 +74,11 @@ def split_arguments(
     scalars: list[tuple[Place, Any]] = []
     given: list[tuple[Place, Any]] = [*enumerate(args), *kwargs.items()]
     for place, argument in given:
-        for item in argument if isinstance(argument, list | tuple) else (argument,):
+        for item in argument if isinstance(argument, _SEQUENCES) else (argument,):
             if isinstance(item, Tensor):
                 tensors.append(item)
                 places.append(place)
-            elif isinstance(item, int | float | complex | str | torch.dtype):
+            elif isinstance(item, _SCALARS):
                 scalars.append((place, item if item == item else "nan"))
     return tensors, places, tuple(scalars)
 
@@ -85,7 +89,7 @@ def map_tensors(
     """Return a call's arguments with each item of a `kind` changed, in `split_arguments`' order."""
 
     def visit(argument: Any) -> Any:
-        if isinstance(argument, list | tuple):
+        if isinstance(argument, _SEQUENCES):
             return [change(item) if isinstance(item, kind) else item for item in argument]
         return change(argument) if isinstance(argument, kind) else argument
 
@@ -94,24 +98,27 @@ def map_tensors(
 
 def results_of(result: Any) -> list[Any]:
     """Return what an operator returned, as a flat list."""
-    if not isinstance(result, list | tuple):
+    if not isinstance(result, _SEQUENCES):
         return [result]
     return [item for part in result for item in results_of(part)]
 
 
 def new_among(results: list[Any], tensors: list[Tensor]) -> list[int]:
     """Return the positions of the results that are not views of the arguments."""
-    return [
-        k
-        for k, result in enumerate(results)
-        if isinstance(result, Tensor) and not any(_is_view(result, t) for t in tensors)
-    ]
+    new = []
+    for k, result in enumerate(results):
+        if isinstance(result, Tensor) and not _is_view(result, tensors):
+            new.append(k)
+    return new
 
 
-def _is_view(result: Tensor, argument: Tensor) -> bool:
+def _is_view(result: Tensor, arguments: list[Tensor]) -> bool:
     """Return whether a result reads the same storage as an argument, and in the same way."""
-    if not (has_storage(result) and has_storage(argument)):
-        return result is argument
-    if result.untyped_storage() is not argument.untyped_storage():
-        return False
-    return (result.dtype, result.is_conj()) == (argument.dtype, argument.is_conj())
+    if not has_storage(result):
+        return any(result is each for each in arguments)
+    storage = result.untyped_storage()
+    for each in arguments:
+        is_shared = has_storage(each) and each.untyped_storage() is storage
+        if is_shared and (result.dtype, result.is_conj()) == (each.dtype, each.is_conj()):
+            return True
+    return False

@@ -90,6 +90,10 @@ def steered_pass(staging: Staging, steerer: Steerer) -> Pass:
             return Pass(stage.recorder, *_call(stage))
 
 
+_TO_ARRAY = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+_CONVERSIONS = (*_TO_ARRAY, Tensor.tolist, Tensor.data_ptr)
+
+
 class _Exports(TorchFunctionMode):
     """Tells a recording of the values that leave torch without an operation."""
 
@@ -99,9 +103,8 @@ class _Exports(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        to_array = func in (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
-        if to_array or func in (Tensor.tolist, Tensor.data_ptr):
-            args = (self._recording.converted(args[0], to_array), *args[1:])
+        if func in _CONVERSIONS:
+            args = (self._recording.converted(args[0], func in _TO_ARRAY), *args[1:])
         return func(*args, **(kwargs or {}))
 
 

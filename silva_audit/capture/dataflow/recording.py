@@ -9,27 +9,27 @@ from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...runtime.snapshot import held_tensors
 from ...runtime.subject import Subject
 from ..observed import unobserved
 from . import tolerances as tol
 from .calls import CallTree, is_users
 from .geometry import Geometry, Placed, geometry_of, has_storage
-from .log import NO_VALUE, OUTSIDE, Export, Form, Log, Read, Stranger
+from .ledger import Ledger, checksum_of
+from .log import NO_VALUE, Export, Form, Log, Read, Stranger
+from .opaque import Opaque
 from .operators import (
     INSERTION,
     LIFT,
-    OPAQUE,
     Operator,
     new_among,
     operator_of,
     results_of,
     split_arguments,
 )
-from .storages import Content, Region, Storages, offset_of, storage_geometry
+from .storages import Content, Region, offset_of
 
 View = tuple[int, Geometry, int]
 """A value, and the geometry and offset of a tensor in it."""
@@ -87,19 +87,13 @@ class Recording(DispatchMode):
         self.is_paused = False
         self.lifts_tracer = False
         """Whether to log without the trace function, under which Python runs at half its speed."""
-        self._storages, self._trusting = Storages(), trusting
-        self._rows = inputs[0].shape[0] if inputs and inputs[0].ndim else None
+        self._ledger = Ledger(self.log, subject.root, inputs)
         self._thread = threading.get_ident()
-        self._hidden: _Hidden | None = None
+        self._hidden: Opaque | None = None
         self._detached: tuple[int, Tensor] | None = None
         self._has_made_an_array = False
         self._numbers: dict[tuple[int, int], Stranger] = {}
         """The latest use of each of Python's floats at each site."""
-        for _, _, tensor in held_tensors(subject.root):
-            value = self._from_outside(tensor, from_inputs=False).whole.value
-            self.log.held[value] = isinstance(tensor, nn.Parameter)
-        for tensor in inputs:
-            self._from_outside(tensor, from_inputs=True)
 
     @property
     def is_hiding(self) -> bool:
@@ -113,20 +107,20 @@ class Recording(DispatchMode):
 
     def view_of(self, tensor: Tensor) -> View | None:
         """Return the value that a tensor is a view of, and how, if an operation has touched it."""
-        if self._storages.content(tensor) is None:
+        if self._ledger.content(tensor) is None:
             return None
-        value, geometry, offset = self._read(tensor)
+        value, geometry, offset = self._ledger.read(tensor)
         return value, self.log.geometries[geometry], offset
 
     def note_mark(self, state: Iterable[Tensor]) -> None:
         """Note the tensors that a `mark` gives as its state, as its opaque operation begins."""
         if threading.get_ident() == self._thread:
             with self.paused():
-                self.log.marks[self.now] = [self._read(tensor).value for tensor in state]
+                self.log.marks[self.now] = [self._ledger.read(tensor).value for tensor in state]
 
     def note_reading(self, tensor: Tensor) -> None:
         """Note that Python reads a tensor's values, which may steer the outputs unseen."""
-        if not self.is_paused and (content := self._storages.content(tensor)):
+        if not self.is_paused and (content := self._ledger.content(tensor)):
             self.log.last_seen[content.whole.value] = self.now
 
     def converted(self, tensor: Tensor, to_array: bool) -> Tensor:
@@ -134,14 +128,14 @@ class Recording(DispatchMode):
         if self.is_paused:
             return tensor
         self.note_reading(tensor)
-        if content := self._storages.content(tensor):
+        if content := self._ledger.content(tensor):
             self.log.converted.add(content.whole.value)
         self._has_made_an_array |= to_array and self._is_data(tensor)
         return self._exported(tensor)
 
     def _is_data(self, tensor: Tensor) -> bool:
         """Return whether a tensor holds floats that follow from the inputs."""
-        content = self._storages.content(tensor)
+        content = self._ledger.content(tensor)
         if self._hidden or content is None or not content.whole.geometry.is_inexact:
             return False
         return bool(self.log.from_inputs[content.whole.value])
@@ -151,7 +145,7 @@ class Recording(DispatchMode):
         if not self._is_data(tensor) or not has_storage(tensor):
             return tensor
         with self.paused():
-            value, exports = self._content(tensor, None).whole.value, self.log.exports
+            value, exports = self._ledger.entry(tensor, None).whole.value, self.log.exports
             is_single = tensor.numel() == 1
             exports.append(Export(value, self.now, _users_place(), is_single, _is_a_count(tensor)))
             return self.substitute(len(exports) - 1, tensor) if self.substitute else tensor
@@ -161,8 +155,8 @@ class Recording(DispatchMode):
         self.log.calls.close(self.now)
         self._detached = None
         self.log.strangers += self._numbers.values()
-        self.log.survivors = self._storages.live_values()
-        return [self._read(tensor).value for tensor in outputs]
+        self.log.survivors = self._ledger.live_values()
+        return [self._ledger.read(tensor).value for tensor in outputs]
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -180,16 +174,12 @@ class Recording(DispatchMode):
         if self._hidden or threading.get_ident() != self._thread:
             yield
             return
-        log = self.log
-        site, call = log.calls.enter(sys._getframe(), len(log))
-        hidden = self._hidden = _Hidden(log.add_value(len(log), _NOTHING, False), site, {})
+        hidden = self._hidden = Opaque(self.log, self._ledger, sys._getframe())
         try:
             yield
         finally:
             self._hidden = None
-            reads = list(hidden.reads.values())
-            log.from_inputs[hidden.value] = any(log.from_inputs[read.value] for read in reads)
-            log.add_op(site, call, Form(OPAQUE, OPAQUE, (), ()), reads, hidden.value)
+            hidden.close()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -208,7 +198,11 @@ class Recording(DispatchMode):
         operator = operator_of(func)
         if self.is_paused or operator.is_view:
             return func(*args, **kwargs)
-        if operator.is_counted and not self._hidden:
+        if self._hidden:
+            result = func(*args, **kwargs)
+            self._hidden.fold(operator, args, kwargs, result)
+            return result
+        if operator.is_counted:
             self.log.tick += 1
         tensors, places, scalars = split_arguments(args, kwargs)
         written = [k for k, place in enumerate(places) if place in operator.written]
@@ -228,8 +222,6 @@ class Recording(DispatchMode):
             if tensors and isinstance(result, float | complex):
                 exported = self._exported(tensors[0])
                 return result if exported is tensors[0] else func(exported, *args[1:], **kwargs)
-        elif self._hidden:
-            self._hide(self._hidden, operator, tensors, written, [results[k] for k in created])
         else:
             in_backward = torch._C._current_graph_task_id() != -1
             shapes = tuple(tuple(tensor.shape) for tensor in before if not tensor.is_nested)
@@ -254,11 +246,11 @@ class Recording(DispatchMode):
         for k, tensor in enumerate(tensors):
             if operator.takes_shape_only or (operator.overwrites and k in event.written):
                 reads.append(Read(NO_VALUE, log.geometries.number(geometry_of(tensor)), 0))
+            elif event.written:
+                reads.append(self._ledger.read(tensor, site, whole=k in event.written))
             else:
-                reads.append(self._read(tensor, site, whole=k in event.written))
-                if not event.written:
-                    self._compare_slices((site, k), reads[-1], tensor)
-        contents = [self._content(tensors[k], None) for k in event.written]
+                reads.append(self._ledger.read(tensor, site, argument=k))
+        contents = [self._ledger.entry(tensors[k], None) for k in event.written]
         from_inputs = any(log.from_inputs[read.value] for read in reads if read.value != NO_VALUE)
         first, pieces = len(log.writers), []
         for k, content in zip(event.written, contents, strict=True):
@@ -268,19 +260,19 @@ class Recording(DispatchMode):
                 log.overwritten[piece.value] = True
             if not operator.overwrites:
                 region = self._new_value(event, tensor, whole.geometry, whole.offset, from_inputs)
-                self._storages.assign(tensor, region)
+                self._ledger.assign(tensor, region)
                 continue
             geometry = geometry_of(tensor)
             region = self._new_value(event, tensor, geometry, offset_of(tensor), from_inputs)
             if geometry.elements >= whole.geometry.elements:
-                self._storages.assign(tensor, region)
+                self._ledger.assign(tensor, region)
             else:
                 pieces.append((tensor, content, region))
         for k in event.created:
             tensor = results[k]
             geometry = geometry_of(tensor)
             region = self._new_value(event, tensor, geometry, offset_of(tensor), from_inputs)
-            self._storages.assign(tensor, region)
+            self._ledger.assign(tensor, region)
         self._note_strangers(event, form, site, first)
         log.add_op(site, call, form, reads, first)
         self._tell(event)
@@ -299,17 +291,6 @@ class Recording(DispatchMode):
         else:
             return
         self._numbers[site, checksum] = Stranger(value, event.op, site, checksum, is_number=True)
-
-    def _compare_slices(self, argument: tuple[int, int], read: Read, tensor: Tensor) -> None:
-        """Note whether an argument that moves on to another slice of a value finds it the same."""
-        log, last_reads = self.log, self._content(tensor, None).last_reads
-        before = last_reads.get(argument, read)
-        last_reads[argument] = read
-        has_moved = before[:2] == read[:2] and before.offset != read.offset
-        if has_moved and log.has_alike_slices.get(read.value, True):
-            offset = offset_of(tensor) + before.offset - read.offset
-            earlier = tensor.detach().as_strided(tensor.shape, tensor.stride(), offset)
-            log.has_alike_slices[read.value] = torch.equal(earlier, tensor)
 
     def _log_insertion(
         self, tensor: Tensor, content: Content, piece: Region, site: int, call: int
@@ -344,50 +325,24 @@ class Recording(DispatchMode):
             with self.paused():
                 self.listener.hear(event)
 
-    def _hide(
-        self,
-        hidden: "_Hidden",
-        operator: Operator,
-        tensors: list[Tensor],
-        written: list[int],
-        new: list[Tensor],
-    ) -> None:
-        """Fold an operation into the opaque one."""
-        for tensor in () if operator.takes_shape_only else tensors:
-            value = self._content(tensor, hidden.site).whole.value
-            if value != hidden.value and value not in hidden.reads:
-                hidden.reads[value] = Read(value, self.log.value_geometry[value], 0)
-        for k in written:
-            whole = self._content(tensors[k], None).whole
-            self.log.overwritten[whole.value] = True
-            self._storages.assign(tensors[k], whole._replace(value=hidden.value))
-        for tensor in new:
-            self._storages.assign(tensor, Region(hidden.value, geometry_of(tensor), 0))
-
     def _note_view(self, operator: Operator, tensors: list[Tensor], result: Any) -> None:
         """Note what matters of an operation that made no value."""
         log = self.log
-        if self._hidden or not tensors:
+        if not tensors:
             return
         if isinstance(result, int | float | complex):
-            contents = filter(None, map(self._storages.content, tensors))
+            contents = filter(None, map(self._ledger.content, tensors))
             log.answers[log.tick] = result, [content.whole.value for content in contents]
         if isinstance(result, float | complex):
-            content = self._storages.content(tensors[0])
+            content = self._ledger.content(tensors[0])
             log.add_float_read(content.whole.value if content else NO_VALUE)
         elif isinstance(result, int):
             for tensor in tensors:
                 self.note_reading(tensor)
         elif operator.name == "detach":
             self._detached = len(log), tensors[0]
-        elif isinstance(result, Tensor) and self._rows in result.shape[:2]:
-            # A result with its samples flattened, as a linear layer's, gets their axis back.
-            content = self._storages.content(result)
-            if content and self._rows not in content.whole.geometry.shape[:2]:
-                geometry, whole = geometry_of(result), content.whole
-                if geometry.covers(whole.geometry) and not geometry.overlaps:
-                    content.whole = whole._replace(geometry=geometry)
-                    log.value_geometry[whole.value] = log.geometries.number(geometry)
+        elif isinstance(result, Tensor):
+            self._ledger.note_view(result)
 
     def _last_detached(self, lifted: Tensor) -> list[Tensor]:
         """Return the tensor that a matrix from NumPy was probably computed from, if any."""
@@ -395,43 +350,6 @@ class Recording(DispatchMode):
         if detached and detached[0] == len(self.log) and lifted.ndim > 1:
             return [detached[1]]
         return []
-
-    def _read(self, tensor: Tensor, site: int = 0, whole: bool = False) -> Read:
-        content = self._content(tensor, site)
-        geometry, offset = geometry_of(tensor), offset_of(tensor)
-        region = content.whole
-        if content.pieces and not whole:
-            region = content.region_of(geometry, offset)
-        return Read(region.value, self.log.geometries.number(geometry), offset - region.offset)
-
-    def _content(self, tensor: Tensor, site: int | None) -> Content:
-        """Return what a tensor's storage holds. One that is unknown at a `site` is a stranger."""
-        content = self._storages.content(tensor)
-        if content is None:
-            is_input = self._trusting and not isinstance(tensor, nn.Parameter)
-            content = self._from_outside(tensor, is_input)
-            if site is not None and not self._trusting and content.whole.geometry.is_inexact:
-                stranger = Stranger(content.whole.value, len(self.log), site, checksum_of(tensor))
-                self.log.strangers.append(stranger)
-        return content
-
-    def _from_outside(self, tensor: Tensor, from_inputs: bool) -> Content:
-        if content := self._storages.content(tensor):
-            return content
-        geometry = storage_geometry(tensor)
-        value = self.log.add_value(OUTSIDE, geometry, from_inputs)
-        return self._storages.assign(tensor, Region(value, geometry, 0))
-
-
-class _Hidden(NamedTuple):
-    """The one value that an opaque operation makes, and what it has read so far, by value."""
-
-    value: int
-    site: int
-    reads: dict[int, Read]
-
-
-_NOTHING = Geometry((), None, torch.float32)
 
 
 def _is_a_count(tensor: Tensor) -> bool:
@@ -447,11 +365,3 @@ def _users_place() -> str:
     while frame.f_back and not is_users(frame.f_code):
         frame = frame.f_back
     return sys.intern(f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}")
-
-
-def checksum_of(tensor: Tensor) -> int:
-    """Return a number that changes with a dense tensor's values, in this process."""
-    if not has_storage(tensor) or tensor.is_meta:
-        return 0
-    flat = tensor.detach().resolve_conj().contiguous().flatten().cpu()
-    return hash(flat.view(torch.uint8).numpy().tobytes())

@@ -1,6 +1,5 @@
 """Which value each storage holds at the moment, so that writes through any view are followed."""
 
-from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -28,12 +27,12 @@ class Region(NamedTuple):
         return offset == self.offset and geometry.covers(own)
 
 
-@dataclass
+@dataclass(slots=True)
 class Content:
     """What one storage holds: a value for all of it, and those of the parts written last."""
 
     whole: Region
-    pieces: deque[Region] = field(default_factory=lambda: deque(maxlen=tol.REMEMBERED_PIECES))
+    pieces: tuple[Region, ...] = ()
     last_reads: dict[tuple[int, int], Read] = field(default_factory=dict)
     """What each site last read of it, by the site and the argument's position."""
 
@@ -47,8 +46,7 @@ class Content:
     def add_piece(self, piece: Region) -> None:
         """Remember a part that was overwritten. Parts of one geometry are taken to be disjoint."""
         kept = [p for p in self.pieces if p.geometry == piece.geometry and p.offset != piece.offset]
-        self.pieces.clear()
-        self.pieces.extend([*kept, piece])
+        self.pieces = (*kept, piece)[-tol.REMEMBERED_PIECES :]
 
 
 class Storages:
