@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,6 +39,15 @@ _OUT_OF_SIGHT = (
 )
 
 
+class Writing(NamedTuple):
+    """The tensors of a loop to overwrite, with what, and what they hold in the pass as it ran."""
+
+    overwrites: Sequence[Overwrite]
+    state: Tensor
+    own: Tensor
+    from_previous: bool
+
+
 @dataclass(frozen=True)
 class ForwardPass:
     """One run of the model on `call`, and its equilibria in solve order."""
@@ -70,6 +79,15 @@ class ForwardPass:
         if self.error:
             raise self.error
         return self
+
+    def writing(self, equilibrium: Equilibrium, state: Tensor, previous: Tensor | None) -> Writing:
+        """Return how to make a solve end on `state`, which comes one step after `previous`."""
+        overwrites, own = self.overwrites.get(equilibrium.key, ()), equilibrium.z
+        from_previous = previous is not None and _can_redo_last_round(equilibrium, overwrites)
+        if previous is not None and from_previous and equilibrium.trace.last_call:
+            overwrites = [each for each in overwrites if each.is_read]
+            state, own = previous, equilibrium.trace.last_call[0]
+        return Writing(overwrites, state, own, from_previous)
 
     def counterpart(self, equilibrium: Equilibrium, other: "ForwardPass") -> Equilibrium | None:
         """Return the solve of this pass that stands for an equilibrium of the `other` pass.
@@ -190,11 +208,7 @@ class Runner:
         Given the state one step earlier, a loop runs its last round from that where it can. The
         outputs are then right even if they draw on values inside that round.
         """
-        overwrites, own = like.overwrites.get(equilibrium.key, ()), equilibrium.z
-        from_previous = previous is not None and _can_redo_last_round(equilibrium, overwrites)
-        if previous is not None and from_previous and equilibrium.trace.last_call:
-            overwrites = [each for each in overwrites if each.is_read]
-            state, own = previous, equilibrium.trace.last_call[0]
+        overwrites, state, own, from_previous = like.writing(equilibrium, state, previous)
         run = partial(self._steered, like, equilibrium, overwrites)
         if equilibrium.own_solver:  # Its adapter skips the solve.
             return run(state, None, None)
@@ -230,13 +244,18 @@ class Runner:
         return done.output
 
     def amended_output(
-        self, like: ForwardPass, amendments: Mapping[Key, Amendment], rows: Tensor | None = None
+        self,
+        like: ForwardPass,
+        first: Equilibrium,
+        amendments: Mapping[Key, Amendment],
+        steerer: Steerer | None,
+        rows: Tensor | None,
     ) -> Any:
-        """Return the output of the eval pass `like`, with the results of adapters' solves amended.
+        """Return the output of the eval pass `like`, with solves from the `first` on amended.
 
-        With `rows`, the model runs on those rows of the inputs, which must be the states' too.
+        `amendments` are for those that adapters run, and `steerer` for the model's own loops. With
+        `rows`, the model runs on those rows of the inputs, which must be the states' too.
         """
-        first = next(each for each in like.equilibria if each.key in amendments)
         states = {
             each.key: each.z if rows is None else each.z[rows.to(each.z.device)]
             for each in like.equilibria
@@ -245,7 +264,8 @@ class Runner:
         call = like.call if rows is None else like.call.take(rows)
         steering = Steering(states, self.changes, amendments=amendments)
         grad = False in self._needs_grad
-        done = plain_pass(partial(self._stage, call, False, grad, None, steering))
+        staging = partial(self._stage, call, False, grad, None, steering)
+        done = steered_pass(staging, steerer) if steerer else plain_pass(staging)
         if done.error is not None:
             raise _forward_failure(call, done.error)
         return done.output

@@ -9,13 +9,14 @@ number. So the states are asked for first, and then share passes in two ways:
 - The others are stacked: a small batch is repeated, and each copy gets one of the states. One more
   copy gets none, and the stack counts only if that copy has the model's own outputs.
 
-Both need an adapter to run the solve. Any state that neither serves gets a pass of its own.
+Both need a solve that an adapter runs, or a loop on one tensor in a model whose loops have no
+stopping test. Any state that neither serves gets a pass of its own.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -25,9 +26,10 @@ from silva_networks.packing import as_real, is_inexact
 from silva_networks.samples import row_norms
 from silva_networks.solvers.stopping import rounding_floor
 
+from ..capture.dataflow.steering import Overwrite, Steerer
 from ..capture.equilibrium import Equilibrium, Key
 from ..capture.loop_solvers.tolerances import SAME_STATE
-from ..capture.runner import ForwardPass, Runner
+from ..capture.runner import ForwardPass, Runner, Writing
 from ..errors import AuditError
 from ..runtime.call import Call, tensors_in
 from . import tolerances as tol
@@ -39,18 +41,18 @@ class _Request:
     """Another state for one solve, and the model's output with it once that is known."""
 
     solve: Equilibrium
-    state: Tensor
+    writing: Writing
     output: Any = None
 
     @property
     def is_within_rounding(self) -> bool:
-        own = self.solve.z
-        is_finite = bool(own.isfinite().all() and self.state.isfinite().all())
-        return is_finite and relative_gap(own, self.state) <= rounding_floor(own.dtype)
+        own, state = self.writing.own, self.writing.state
+        is_finite = bool(own.isfinite().all() and state.isfinite().all())
+        return is_finite and relative_gap(own, state) <= rounding_floor(own.dtype)
 
-    def applied_to(self, z: Tensor) -> Tensor:
-        """Return a state that is as far from z as this one is from the returned state."""
-        return z + (self.state - self.solve.z)
+
+Write = Callable[[Tensor, int], None]
+"""Changes a solve's state in place, for the request at some position."""
 
 
 class Chain:
@@ -60,33 +62,49 @@ class Chain:
         """`rows` is the number of rows, if row i of the inputs is sample i at every point."""
         self._runner, self._original, self._rows = runner, original, rows or 0
         self._solves = [each for each in original.equilibria if not each.nested]
+        # A loop's tensors are found by a count of operations, which a stopping test would shift.
+        self._keeps_time = all(
+            each.own_solver or (each.loop_call and not each.loop_call.has_stop_test)
+            for each in self._solves
+        )
         self._requests: dict[Key, list[_Request]] = defaultdict(list)
         self._new: list[_Request] = []
         self._copies = self._most_copies()
 
     def includes(self, solve: Equilibrium) -> bool:
         """Return whether the chain is long, and this solve can share its passes."""
-        keeps_iterates = solve.config is not None and bool(solve.config.indexing)
-        can_be_amended = solve.own_solver is not None and not (solve.nested or keeps_iterates)
-        return len(self._solves) > tol.SHORT_CHAIN and can_be_amended
+        if len(self._solves) <= tol.SHORT_CHAIN or solve.nested:
+            return False
+        if solve.own_solver:
+            return solve.config is None or not solve.config.indexing
+        can_be_written = solve.packing.native and bool(self._original.overwrites.get(solve.key))
+        return can_be_written and self._keeps_time and not solve.solver.accelerated
 
-    def ask(self, solve: Equilibrium, state: Tensor) -> None:
-        """Note that the output for this state of a solve will be wanted."""
-        if self._request_for(solve, state) is None:
-            self._new.append(_Request(solve, state))
+    def ask(self, solve: Equilibrium, state: Tensor, previous: Tensor | None) -> None:
+        """Note that the output will be wanted for a state, one step after `previous`."""
+        if self._request_for(solve, state, previous) is None:
+            writing = self._original.writing(solve, state, previous)
+            self._new.append(_Request(solve, writing))
             self._requests[solve.key].append(self._new[-1])
 
-    def output(self, solve: Equilibrium, state: Tensor) -> Any:
+    def output(self, solve: Equilibrium, state: Tensor, previous: Tensor | None) -> Any:
         """Return the output for a state that was asked for, or `None` if it needs its own pass."""
         if self._new:
             new, self._new = self._new, []
             self._try_together([each for each in new if each.is_within_rounding])
             self._try_stacked([each for each in new if each.output is None])
-        request = self._request_for(solve, state)
+        request = self._request_for(solve, state, previous)
         return None if request is None else request.output
 
-    def _request_for(self, solve: Equilibrium, state: Tensor) -> _Request | None:
-        return next((r for r in self._requests[solve.key] if torch.equal(r.state, state)), None)
+    def _request_for(
+        self, solve: Equilibrium, state: Tensor, previous: Tensor | None
+    ) -> _Request | None:
+        wanted = self._original.writing(solve, state, previous)
+        for each in self._requests[solve.key]:
+            is_alike = each.writing.from_previous == wanted.from_previous
+            if is_alike and torch.equal(each.writing.state, wanted.state):
+                return each
+        return None
 
     def _try_together(self, requests: Sequence[_Request]) -> None:
         """Give the requests the model's own output, if no group of them changes it.
@@ -94,69 +112,92 @@ class Chain:
         They are numbered from 1, and there is a group for each binary digit. So each is in some
         group, and of any two, one is in a group without the other.
         """
-        groups = [
-            [each for number, each in enumerate(requests, 1) if number >> digit & 1]
-            for digit in range(len(requests).bit_length())
-        ]
         own = self._original.output
         floor = max((rounding_floor(each.solve.z.dtype) for each in requests), default=0.0)
         share = min(tol.UNMOVED_IN_FLOORS * floor, SAME_STATE)
-        for group in groups:
-            if not _is_near(self._output_with(group), own, share):
+        for digit in range(len(requests).bit_length()):
+            group = [each for number, each in enumerate(requests, 1) if number >> digit & 1]
+            if not _is_near(self._output_with_all(group), own, share):
                 return
         for each in requests:
             each.output = own
 
-    def _output_with(self, group: Sequence[_Request]) -> Any:
-        """Return the output with all of some requests applied, or `None` if the model raises."""
+    def _output_with_all(self, group: Sequence[_Request]) -> Any:
+        """Return the output with each solve's result moved as far as its requests would move it."""
 
-        def amend(requests: Sequence[_Request], z: Tensor) -> Tensor:
-            for each in requests:
-                z = each.applied_to(z)
-            return z
+        def shift(z: Tensor, position: int) -> None:
+            writing = group[position].writing
+            z.add_(writing.state - writing.own)
 
-        by_solve: dict[Key, list[_Request]] = defaultdict(list)
-        for each in group:
-            by_solve[each.solve.key].append(each)
-        amendments = {key: partial(amend, requests) for key, requests in by_solve.items()}
-        try:
-            return self._runner.amended_output(self._original, amendments)
-        except AuditError:
-            return None
+        return self._amended_output(group, shift, copies=1)
 
     def _try_stacked(self, requests: Sequence[_Request]) -> None:
         """Give the requests their outputs from stacks, for as long as those can be trusted."""
         while len(requests) > 1 and self._copies > 2:
             stack, requests = requests[: self._copies - 1], requests[self._copies - 1 :]
-            *outputs, control = self._stacked_outputs(stack) or [None]
-            if not _is_near(control, self._original.output, SAME_STATE):
+            if (outputs := self._stacked_outputs(stack)) is None:
                 self._copies = 0
                 return
             for each, output in zip(stack, outputs, strict=True):
                 each.output = output
 
     def _stacked_outputs(self, stack: Sequence[_Request]) -> list[Any] | None:
-        """Return each request's output and then one without any, unless the model cannot do so."""
+        """Return each request's output, unless the model treats a stack otherwise than a batch."""
         rows, copies = self._rows, len(stack) + 1
 
-        def amend(key: Key, z: Tensor) -> Tensor:
-            z = z.clone()
-            for copy, each in zip(z.split(rows), stack, strict=False):
-                if each.solve.key == key:
-                    copy.copy_(each.state)
-            return z
+        def fill(z: Tensor, position: int) -> None:
+            z.split(rows)[position].copy_(stack[position].writing.state)
 
-        amendments = {each.solve.key: partial(amend, each.solve.key) for each in stack}
-        repeated = torch.arange(rows, device="cpu").repeat(copies)
-        try:
-            output = self._runner.amended_output(self._original, amendments, repeated)
-        except AuditError:
-            return None
+        output = self._amended_output(stack, fill, copies)
         if any(tensor.shape[:1] != (copies * rows,) for tensor in tensors_in(output)):
             return None
-        return [
+        *outputs, control = (
             Call((output,)).take(slice(k * rows, (k + 1) * rows)).args[0] for k in range(copies)
-        ]
+        )
+        return outputs if _is_near(control, self._original.output, SAME_STATE) else None
+
+    def _amended_output(self, requests: Sequence[_Request], write: Write, copies: int) -> Any:
+        """Return the output on copies of the batch, or `None` if a request may have gone astray."""
+        by_solve: dict[Key, list[int]] = defaultdict(list)
+        overwrites: list[Overwrite] = []
+        written: list[int] = []
+        for position, each in enumerate(requests):
+            if each.solve.own_solver:
+                by_solve[each.solve.key].append(position)
+            for overwrite in each.writing.overwrites:
+                overwrites.append(_in_copies(overwrite, copies)._replace(part=position))
+
+        def checked_write(z: Tensor, position: int) -> None:
+            shape = requests[position].solve.z.shape
+            if z.shape[1:] == shape[1:] and z.numel() == copies * shape.numel():
+                write(z, position)
+                written.append(position)
+
+        def amend(positions: list[int], z: Tensor) -> Tensor:
+            z = z.clone()
+            for position in positions:
+                checked_write(z, position)
+            return z
+
+        amendments = {key: partial(amend, positions) for key, positions in by_solve.items()}
+        steerer = Steerer(overwrites, (), checked_write) if overwrites else None
+        rows = torch.arange(self._rows, device="cpu").repeat(copies) if copies > 1 else None
+        first = min((each.solve for each in requests), key=lambda solve: solve.time)
+        try:
+            output = self._runner.amended_output(self._original, first, amendments, steerer, rows)
+            # With other operations than before, a state may have gone into the wrong round.
+            has_strayed = steerer is not None and steerer.now != self._operations
+        except AuditError:
+            return None
+        expected = len(overwrites) + sum(map(len, by_solve.values()))
+        return None if has_strayed or len(written) != expected else output
+
+    @cached_property
+    def _operations(self) -> int:
+        """The number of operations in a pass that nothing is changed in."""
+        steerer = Steerer((), ())
+        self._runner.amended_output(self._original, self._solves[0], {}, steerer, None)
+        return steerer.now
 
     def _most_copies(self) -> int:
         """Return how many copies of the batch a stack may have, which is 0 if it has no rows."""
@@ -165,6 +206,14 @@ class Chain:
             return 0
         tensors = (*states, *original.call.tensors, *tensors_in(original.output))
         return min(tol.MOST_COPIES, tol.LARGEST_STACK // max(each.numel() for each in tensors))
+
+
+def _in_copies(overwrite: Overwrite, copies: int) -> Overwrite:
+    """Return an overwrite for a stack, where it takes all that its operation makes."""
+    if copies == 1:
+        return overwrite
+    geometry = overwrite.spot.geometry._replace(stride=None)
+    return overwrite._replace(spot=overwrite.spot._replace(geometry=geometry))
 
 
 def _is_near(output: Any, own: Any, share: float) -> bool:

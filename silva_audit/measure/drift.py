@@ -41,7 +41,8 @@ def measure_drift(probe: Probe, records: Records) -> Drift:
 def _ask_for_the_output(probe: Probe) -> None:
     chain = probe.require_reruns().chain
     if chain.includes(probe.equilibrium):
-        chain.ask(probe.equilibrium, _finished_state(probe))
+        fixed_point = _finished_state(probe)
+        chain.ask(probe.equilibrium, fixed_point, fixed_point)
 
 
 DRIFT = Measurement(

@@ -38,9 +38,6 @@ class Steps:
 
     It copies nothing, so a step of plain iteration takes the memory of one state. A step whose
     tensors have since been overwritten is computed anew.
-
-    Attributes:
-        calls: How often it was called, whether or not it had the result.
     """
 
     def __init__(self, f: Map, memory: int) -> None:
@@ -48,10 +45,8 @@ class Steps:
         self._by_id: dict[int, _Step] = {}
         self._by_sum: dict[float, list[_Step]] = defaultdict(list)
         self._addresses: set[int] = set()
-        self.calls = 0
 
     def __call__(self, z: Tensor) -> Tensor:
-        self.calls += 1
         if (step := self._by_id.get(id(z))) and step.is_intact:
             return step.fz
         total = z.sum().item()

@@ -41,6 +41,23 @@ class DEQPoint(Point):
         return self.deq(f, z0, solver_kwargs={"f_max_iter": self.steps})[0][-1]
 
 
+class LoopPoint(Point):
+    def forward(self, x):
+        z = 0 * x
+        for _ in range(self.steps):
+            z = torch.tanh(self.gain * self.body(z) + x)
+        return x + z
+
+
+class PaddedWhenLarge(LoopPoint):
+    """A large batch takes one more round's operations first, which shifts their count."""
+
+    def forward(self, x):
+        if len(x) > 5:
+            torch.tanh(self.gain * self.body(x) + x)
+        return super().forward(x)
+
+
 class Centre(nn.Module):
     def forward(self, x):
         return x - x.mean(0)
@@ -60,25 +77,32 @@ def counting(name):
 
 @pytest.mark.parametrize(
     ("kind", "head", "is_stacked"),
-    [(Point, nn.Identity, True), (DEQPoint, nn.Identity, True), (Point, Centre, False)],
+    [
+        (Point, nn.Identity, True),
+        (DEQPoint, nn.Identity, True),
+        (LoopPoint, nn.Identity, True),
+        (Point, Centre, False),
+        (PaddedWhenLarge, nn.Identity, False),
+    ],
 )
 def test_each_point_has_the_figures_of_the_model_with_only_that_point_changed(
     kind, head, is_stacked
 ):
     torch.manual_seed(0)
-    model, x = nn.Sequential(*(kind(3) for _ in range(3)), head()).eval(), torch.randn(5, 4)
+    model, x = nn.Sequential(*(kind(5) for _ in range(3)), head()).eval(), torch.randn(5, 4)
     with counting("steered_output") as single_passes:
         report = audit(model, x, expect="fixed-depth", **ONLY)
     assert (single_passes.call_count <= 1) == is_stacked
     for point, module in zip(report.points, model, strict=False):
-        assert {1, 3, 6, 12} <= set(point.depth.steps)
+        assert {1, 5, 10, 20} <= set(point.depth.steps)
         real = [gap_with_budget(model, x, module, steps) for steps in point.depth.steps]
         assert point.depth.change == pytest.approx(real, rel=1e-2, abs=1e-6)
 
 
-def test_drift_is_blamed_on_the_one_point_that_stops_short():
+@pytest.mark.parametrize("kind", [Point, LoopPoint])
+def test_drift_is_blamed_on_the_one_point_that_stops_short(kind):
     torch.manual_seed(0)
-    model = nn.Sequential(Point(30), Point(1, gain=1.0), Point(30), Point(30)).eval()
+    model = nn.Sequential(kind(30), Point(1, gain=1.0), kind(30), kind(5, gain=1.0)).eval()
     x = torch.randn(5, 4)
     report = audit(model, x, **ONLY)
     real = [gap_with_budget(model, x, module, 100) for module in model]

@@ -13,7 +13,7 @@ from silva_networks.field import Map
 from ...runtime.snapshot import same_values
 from ..equilibrium import Equilibrium
 from ..own_solver.attributes import with_attribute
-from ..own_solver.base import Change, OwnSolver, Remembered, power_of_ten_below
+from ..own_solver.base import Change, Counted, OwnSolver, power_of_ten_below
 from ..tolerances import TOLERANCE_MARGINS
 from .tolerances import SAME_STATE
 from .variables import LoopVariables, bound_arguments
@@ -47,7 +47,7 @@ class SolverFunction(OwnSolver):
         self.depth = calls if 0 < calls < budget - 1 else budget
         self._state_places, self._result_structure = self._calling_convention()
         self._answer_places: list[int] = []
-        f = Remembered(equilibrium.f, memory=0)
+        f = Counted(equilibrium.f)
         leaves = tree_leaves(self._called({}, self._standing_in(f)))
         self.calls = f.calls
         """Its calls of f as the model ran it, those that only its stopping test reads included."""

@@ -110,10 +110,10 @@ class PlainLoop(OwnSolver):
 
     def run(self, change: Change, f: Map) -> Tensor:
         """Return the state on which the loop ends under a change."""
-        (ending,) = self.endings([change], f, 0)
+        (ending,) = self.endings([change], f)
         return self._z0 if ending is None else ending.state
 
-    def endings(self, changes: Sequence[Change], f: Map, memory: int) -> list[Ending | None]:
+    def endings(self, changes: Sequence[Change], f: Map) -> list[Ending | None]:
         """Return where the loop ends under each change, from one run. They share one damping."""
         running = {k: {**self.settings, **change} for k, change in enumerate(changes)}
         alpha = running[0][self.damping]

@@ -2,12 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from silva_networks.field import Map
@@ -91,18 +89,13 @@ class OwnSolver(ABC):
         """Return our name for the solver that runs under a change, if the change can tell."""
         return None
 
-    def endings(self, changes: Sequence[Change], f: Map, memory: int) -> list[Ending | None]:
-        """Return where the solve ends under each change, or `None` where the solver raises.
-
-        Solves that differ only in when they stop go through the same states. So f's results are
-        kept, in at most `memory` bytes, and f runs once for each step of the longest solve.
-        """
-        remembered = Remembered(f, memory)
+    def endings(self, changes: Sequence[Change], f: Map) -> list[Ending | None]:
+        """Return where the solve ends under each change, or `None` where the solver raises."""
         endings: list[Ending | None] = []
         for change in changes:
-            before = remembered.calls
+            counted = Counted(f)
             try:
-                endings.append(Ending(self.run(change, remembered), remembered.calls - before))
+                endings.append(Ending(self.run(change, counted), counted.calls))
             except Exception:  # Many a solver cannot take as few as one step.
                 endings.append(None)
         return endings
@@ -135,22 +128,13 @@ def as_attribute(path: str) -> str:
     return "model" + "".join(f"[{n}]" if n.isdigit() else f".{n}" for n in path.split(".") if n)
 
 
-class Remembered:
-    """A transition that counts its calls, and is computed once for each state."""
+class Counted:
+    """A transition that counts its calls."""
 
-    def __init__(self, f: Map, memory: int) -> None:
-        self._f, self._room = f, memory
-        self._by_sum: dict[float, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        self.calls = 0
+    def __init__(self, f: Map) -> None:
+        self._f, self.calls = f, 0
 
     def __call__(self, z: Tensor) -> Tensor:
         self.calls += 1
-        alike = self._by_sum[z.sum().item()]
-        for argument, result in alike:
-            if torch.equal(argument, z):
-                return result.clone()
-        result = self._f(z).detach()
-        self._room -= 2 * z.nbytes
-        if self._room >= 0:
-            alike.append((z.detach().clone(), result.clone()))
-        return result
+        fz = self._f(z)
+        return fz.detach() if fz.requires_grad else fz

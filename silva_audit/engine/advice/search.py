@@ -12,7 +12,7 @@ from torch import Tensor
 from silva_networks.field import Map
 from silva_networks.precision import widened
 
-from ...capture.own_solver.base import Change, OwnSolver
+from ...capture.own_solver.base import Change, Counted, OwnSolver
 from ...measure.probe import Probe
 from ...measure.steps import Steps, for_many_solves, stepping
 from . import tolerances as tol
@@ -99,11 +99,11 @@ class Search:
         # Two short runs show a hopeless solve before it has spent a large budget of its own.
         short = [tol.PATIENT_STEPS // 2, tol.PATIENT_STEPS] if own > tol.PATIENT_STEPS else []
         for budget in (*short, own, *(budget for budget in tol.BUDGETS if budget > own)):
-            before = f.calls
-            z = _ending(solver, {**change, solver.budget: budget}, f.for_solver(solver))
+            counted = Counted(f.for_solver(solver))
+            z = _ending(solver, {**change, solver.budget: budget}, counted)
             if z is None:
                 break
-            runs.append(_Run(budget, f.calls - before, self._residuals(z)))
+            runs.append(_Run(budget, counted.calls, self._residuals(z)))
             if self._worst(runs[-1].residuals) <= goal:
                 is_over = budget >= own
             else:

@@ -108,7 +108,7 @@ def _ask_for_the_outputs(probe: Probe) -> None:
     stopped = [ending for _, ending in endings.by_tolerance.values()]
     for ending in filter(None, (*endings.by_budget.values(), *stopped)):
         if not torch.equal(ending.state, equilibrium.z):
-            chain.ask(equilibrium, ending.state)
+            chain.ask(equilibrium, ending.state, ending.previous)
 
 
 DEPTH = Measurement(

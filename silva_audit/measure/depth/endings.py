@@ -51,12 +51,12 @@ def endings_of(probe: Probe, solver: OwnSolver, records: Records) -> Endings:
         by_budget = {depth: rest for depth in budgets if depth >= rest.calls}
     elif last_run > solver.depth and probe.equilibrium.own_solver:
         # A solve that its stopping test ends does the same under any budget that lets it.
-        (deepest,) = solver.endings([{solver.budget: last_run}], f, 0)
+        (deepest,) = solver.endings([{solver.budget: last_run}], f)
         least = min(last_run, deepest.calls + 1) if deepest else last_run
         by_budget = {depth: deepest for depth in budgets if depth >= max(least, solver.depth)}
     budgets = [depth for depth in budgets if depth not in by_budget]
     changes = [{}, *({solver.budget: depth} for depth in budgets), *stops.values()]
-    own, *endings = solver.endings(changes, f, 0)
+    own, *endings = solver.endings(changes, f)
     stopped = zip(stops.values(), endings[len(budgets) :], strict=True)
     return Endings(
         own_calls=own.calls if own else 0,

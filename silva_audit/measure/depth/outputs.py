@@ -25,6 +25,6 @@ def own_answers(probe: Probe) -> Answers:
 def output_at(probe: Probe, state: Tensor, previous: Tensor | None = None) -> Any:
     """Return the model's output had the solve ended on `state`, one step after `previous`."""
     reruns = probe.require_reruns()
-    if (shared := reruns.chain.output(probe.equilibrium, state)) is not None:
+    if (shared := reruns.chain.output(probe.equilibrium, state, previous)) is not None:
         return shared
     return reruns.runner.steered_output(reruns.original, probe.equilibrium, state, previous)
