@@ -28,7 +28,7 @@ from .radii import DAMPED_RADIUS
 from .repulsion import REPULSION
 from .residual import FINITE, RESIDUAL
 from .restarts import RESTARTS
-from .small_entries import SMALL_ENTRIES
+from .small_entries import SMALL_ENTRIES, UNFINISHED_ENTRIES
 from .train_solve import TRAIN_SOLVE
 from .trajectory.paths import PATHS
 from .trajectory.regimes import REGIMES
@@ -67,6 +67,7 @@ OWN_MEASUREMENTS = (
     UNREACHED,
     TRAIN_SOLVE,
     LOCAL_DISTANCE,
+    UNFINISHED_ENTRIES,
     SMALL_ENTRIES,
     PRECISION,
     BREAKDOWN,

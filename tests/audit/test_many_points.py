@@ -193,3 +193,27 @@ def test_a_long_chain_compares_all_its_parameters_no_more_often_than_a_shorter_o
         return compared.call_count
 
     assert comparisons(LONG + 3) == comparisons(LONG)
+
+
+class Diagonal(nn.Module):
+    """Solves z = rate z + scale x, and returns that in units in which it would be x."""
+
+    def __init__(self, rate, scale, steps):
+        super().__init__()
+        self.rate, self.scale = (nn.Parameter(torch.tensor(each)) for each in (rate, scale))
+        self.config = SolverConfig("picard", max_iter=steps, tol=1e-12)
+
+    def forward(self, x):
+        solved = fixed_point(lambda z: self.rate * z + self.scale * x, 0 * x, self.config)
+        return solved.z * (1 - self.rate) / self.scale
+
+
+@pytest.mark.parametrize("steps", [6, 200])
+def test_small_entries_that_are_unfinished_in_a_long_chain(steps):
+    torch.manual_seed(0)
+    lopsided = [Diagonal([0.1, 0.9], [1, 1e-4], steps) for _ in range(2)]
+    even = [Diagonal([0.1, 0.1], [1.0, 1.0], 12) for _ in range(SHORT_CHAIN)]
+    report = audit(nn.Sequential(*lopsided, *even), torch.randn(6, 2).sign(), effort="quick")
+    is_moved = [bool(p.small_entries and p.small_entries.samples) for p in report.points]
+    assert is_moved == [steps == 6] * 2 + [False] * SHORT_CHAIN
+    assert report.verdict == ("fail" if steps == 6 else "pass")
