@@ -48,7 +48,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     image = functional.conv2d(
         _as_images(x, len(x)), weight[:, :, None, None], bias, dilation=_DILATION
     )
-    return image.permute(0, 2, 3, 1).reshape(len(x), -1)
+    return image.permute(0, 2, 3, 1).reshape(len(x), -1).contiguous()
 
 
 def summed_outer_products(left: Tensor, right: Tensor) -> Tensor:

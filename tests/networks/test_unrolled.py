@@ -233,5 +233,6 @@ def test_products_are_exact_to_rounding_in_any_layout(with_autograd):
         for w in (weight, weight.T.contiguous().T):
             with torch.set_grad_enabled(with_autograd):
                 y = kernels.linear(x, w, bias)
+            assert y.is_contiguous()
             assert_same([y], [x.double() @ w.double().T + bias], 1e-6)
         assert_same([kernels.summed_outer_products(y, x)], [y.double().T @ x.double()], 1e-4)
