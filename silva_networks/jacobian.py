@@ -64,9 +64,11 @@ class Jacobian:
     Attributes:
         route: The route in use.
         products: How many products have been asked for.
+        image: f(z) with its graph, on the route "autograd".
     """
 
     route: Route
+    image: Tensor
 
     def __init__(
         self,
@@ -156,7 +158,7 @@ class Jacobian:
             self._vjp = lambda u: transposed(u, create_graph=False)[0]
         elif route == "autograd":
             graph = call_with_graph(self._given_f, self.z)
-            self._vjp = pullback(*graph)
+            self._vjp, self.image = pullback(*graph), graph[0]
             # The same graph serves J v too, unless it holds a fused kernel.
             self._jvp_routes.insert(0, partial(_pushforward, *graph))
         else:

@@ -3,7 +3,7 @@
 The distance is `|(I - J)^-1 r| / |f(z)|`, for `r = f(z) - z`. That holds to first order only, so it
 is taken for residuals up to 0.05. For a state in half precision, f is evaluated in float32.
 
-Above 10,000 elements a sample, a distance that can decide no verdict is taken to a few percent,
+Above 10,000 elements a sample, a distance that can decide no verdict may be taken to a few percent,
 unless the audit is thorough.
 """
 
@@ -23,7 +23,7 @@ from . import tolerances as tol
 from .family import find_family, has_family, without_family
 from .measurement import Measurement, PointFields, Records
 from .probe import Probe, converged, filled, ratio, trusts_autodiff
-from .secants import Secants
+from .secants import Secants, are_quicker
 
 
 class Distances(PointFields):
@@ -57,7 +57,9 @@ def measure_distance(probe: Probe, records: Records) -> Distances:
     reach = max(tol.DISTANCE_REACH, probe.targets.residual)
     near = filled(records["residual"].residual, math.inf) <= reach
     is_slow = bool((_margins(probe, records) < tol.SLOW_MARGIN).any())
-    roughly = probe.is_coarse and trusts_autodiff(records) and not is_slow
+    roughly = (
+        probe.is_coarse and trusts_autodiff(records) and not is_slow and are_quicker(probe.wide)
+    )
     distance = _distances(probe, records, near, roughly)
     if roughly:
         is_far = distance > tol.ROUGH_DISTANCE_IN_TARGETS * probe.targets.residual

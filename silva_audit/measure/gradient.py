@@ -28,7 +28,7 @@ from . import tolerances as tol
 from .coupling import find_layout
 from .family import find_family, has_family
 from .measurement import Measurement, Records, Unmeasurable
-from .probe import Probe, trusts_autodiff
+from .probe import Probe, filled, trusts_autodiff
 from .reruns import Reruns
 from .tape import Tape, leaves_of
 
@@ -154,9 +154,9 @@ def _attached_state(
     if equilibrium.attached_state is not None:
         parts: list[Tensor] = tree_leaves(equilibrium.attached_state)
         return parts if all(part.requires_grad for part in parts) else None
-    outputs = [tensor for tensor in tensors_in(train_pass.output) if tensor.grad_fn]
-    nodes = set(graph_nodes(*outputs))
-    candidates = [t for t in (*tape.states.values(), *outputs) if t.grad_fn in nodes]
+    if _candidates not in train_pass.shared:
+        train_pass.shared[_candidates] = _candidates(train_pass, tape)
+    candidates, norms = train_pass.shared[_candidates]
     z, fz = equilibrium.trace.last_call or (equilibrium.z, equilibrium.z)
     step = max(whole_norm((fz - z).float()), whole_norm((probe.fz - probe.z).float()))
     parts = []
@@ -164,8 +164,20 @@ def _attached_state(
         size = part.norm().item()
         rounding = tol.ATTACHED_EPS * torch.finfo(part.dtype).eps * size
         reach = min(tol.ATTACHED_STEPS * step, tol.ATTACHED_SHARE * size) + rounding
-        near = [t for t in candidates if t.shape == part.shape and (t - part).norm() <= reach]
-        if not near:
+        # The norms rule out most tensors of a long chain without a look at them.
+        is_far = (norms - size).abs() > reach + tol.ATTACHED_NORM_ERROR * size
+        alike = (candidates[i] for i in (~is_far).nonzero().flatten().tolist())
+        near = (t for t in alike if t.shape == part.shape and (t - part).norm() <= reach)
+        if (last := next(near, None)) is None:
             return None
-        parts.append(max(near, key=lambda tensor: tensor.grad_fn._sequence_nr()))  # type: ignore[union-attr]
+        parts.append(last)
     return parts
+
+
+def _candidates(train_pass: ForwardPass, tape: Tape) -> tuple[list[Tensor], Tensor]:
+    """Return the tensors in the outputs' graph that may be states, last first, and their norms."""
+    outputs = [tensor for tensor in tensors_in(train_pass.output) if tensor.grad_fn]
+    nodes = set(graph_nodes(*outputs))
+    tensors = [t for t in (*tape.states.values(), *outputs) if t.grad_fn in nodes]
+    tensors.sort(key=lambda tensor: -tensor.grad_fn._sequence_nr())  # type: ignore[union-attr]
+    return tensors, filled([t.detach().norm().item() for t in tensors], math.nan, torch.float64)

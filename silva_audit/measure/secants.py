@@ -1,7 +1,7 @@
 """J v to a few percent, from one call of f.
 
-Autodiff gives J v as the derivative of a backward pass. Through a convolution with a norm that
-takes as long as three to six calls of f, and several times more to set up.
+Autodiff gives J v as the derivative of a backward pass. Through a norm or attention that takes as
+long as two to six calls of f, and several times more to set up.
 """
 
 from dataclasses import replace
@@ -10,9 +10,18 @@ import torch
 from torch import Tensor
 
 from silva_networks.jacobian import difference_step, typical_entry
+from silva_networks.solvers.backward import graph_nodes
 
 from . import tolerances as tol
 from .probe import Probe
+
+_SLOW_TO_DIFFERENTIATE_TWICE = ("Norm", "Attention")
+
+
+def are_quicker(probe: Probe) -> bool:
+    """Return whether secants take less time than autodiff does, by the operations in f's graph."""
+    names = {node.name() for node in graph_nodes(probe.unchecked_jacobian.image)}
+    return any(word in name for name in names for word in _SLOW_TO_DIFFERENTIATE_TWICE)
 
 
 class Secants:

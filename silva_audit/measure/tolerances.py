@@ -308,6 +308,8 @@ ATTACHED_STEPS = 10
 # and this share of its size, or else within this many eps of it.
 ATTACHED_SHARE = 0.05
 ATTACHED_EPS = 8
+# The norms of two such tensors may differ by this share more, since a long sum is not exact.
+ATTACHED_NORM_ERROR = 1e-2
 
 # --- The proved bound ---
 

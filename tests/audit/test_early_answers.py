@@ -22,6 +22,11 @@ def judged(rule, f, z0, config=CONFIG):
     return finding(report, rule), report.points[0]
 
 
+def with_a_norm(f):
+    """The same map, with an operation in its graph that makes secants the quicker way to J v."""
+    return lambda z: f(z) + 0 * nn.functional.layer_norm(z, z.shape[-1:])
+
+
 @pytest.mark.parametrize(("count", "sets"), [(2, 2), (3, 3), (7, 5), (20, 6), (21, 7), (256, 11)])
 def test_each_sample_is_pushed_while_any_other_is_left_alone(count, sets):
     pushed = pushed_sets(count).float()
@@ -80,7 +85,7 @@ def test_the_distance_of_a_large_sample(activation, offset, scale):
     start, config = torch.full_like(x, offset), SolverConfig("picard", max_iter=10, tol=1e-12)
     z = fixed_point(f, start, config).z.double()
     expected = (z - oracle.settle(f, z)).flatten(1).norm(dim=1) / z.flatten(1).norm(dim=1)
-    _, point = judged("not-converged", f, start, config)
+    _, point = judged("not-converged", with_a_norm(f), start, config)
     assert point.distance == pytest.approx(expected.tolist(), rel=0.05)
 
 
@@ -92,7 +97,7 @@ def test_a_residual_that_grows_along_a_chain_is_far_in_a_large_sample():
     start[:, :24] += 1e-4 * 1.6 ** torch.arange(24)
     config = SolverConfig("picard", tol=1e-3, stop_mode="relative")
     found, point = judged(
-        "far-from-equilibrium", lambda z: 1 + links * (z.roll(1) - 1), start, config
+        "far-from-equilibrium", with_a_norm(lambda z: 1 + links * (z.roll(1) - 1)), start, config
     )
     assert found.status == "fail"
     assert point.distance == pytest.approx([float((start - 1).norm() / start.norm())], rel=0.02)
@@ -150,7 +155,10 @@ def test_a_slow_mode_that_a_secant_would_take_for_a_quicker_one_is_far():
         return 1 + 0.95 * (z - 1) + 0.07 * (1.015 - 1e-4 - z).clamp(0, 2e-3)
 
     found, point = judged(
-        "far-from-equilibrium", f, start, SolverConfig("picard", tol=1e-3, stop_mode="relative")
+        "far-from-equilibrium",
+        with_a_norm(f),
+        start,
+        SolverConfig("picard", tol=1e-3, stop_mode="relative"),
     )
     assert found.status == "fail"
     assert point.distance == pytest.approx([0.015 / 1.015], rel=0.02)
