@@ -33,7 +33,7 @@ def find_unfinished_entries(probe: Probe, records: Records) -> PointFields:
         unfinished = None if solve.nested else _unfinished(probe, records)
         reruns.original.shared[_Unfinished, solve.key] = unfinished
         if unfinished and reruns.chain.includes(solve):
-            reruns.chain.ask(solve, probe.for_the_model(unfinished.state))
+            reruns.chain.ask(solve, probe.for_the_model(unfinished.state), None)
     return PointFields()
 
 
