@@ -152,7 +152,7 @@ class Ritz:
     def outermost(self, gauge: Gauge, count: int) -> Tensor:
         """Return which Ritz values are among the `count` outermost, one for each conjugate pair."""
         levels = gauge(self.values)
-        least = levels.topk(min(count, levels.shape[1])).values[:, -1:]
+        least: Tensor = levels.topk(min(count, levels.shape[1])).values[:, -1:]
         return (levels >= least) & (self.values.imag >= 0)
 
     def sum_of(self, chosen: Tensor) -> Tensor:
