@@ -283,6 +283,8 @@ class Bindings:
             elif isinstance(value, types.CellType):
                 with contextlib.suppress(ValueError):
                     self._cells.append((value, value.cell_contents))
+        if function is not None and not self.modules:  # It may hold any of them out of sight.
+            self.modules = [root]
         self._own: Snapshot | None = model if root in self.modules else None
         """The part of `model` that the transition refers to, once that has been needed."""
 
