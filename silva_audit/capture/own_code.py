@@ -5,6 +5,8 @@ from pathlib import Path
 
 from torch import nn
 
+from silva_networks.independence import runs_as_written
+
 from ..runtime.subject import Subject
 from .dataflow.calls import is_users
 
@@ -28,6 +30,23 @@ def may_loop(subject: Subject) -> bool:
             if inspect.isfunction(value) and is_users(value.__code__):
                 return True
     return False
+
+
+def is_stock(root: nn.Module) -> bool:
+    """Return whether it is certain that calling a module runs only torch's code and ours."""
+    for module in root.modules():
+        if not type(module).__module__.startswith(_LOOP_FREE) or not runs_as_written(module):
+            return False
+        for value in vars(module).values():
+            items = value if isinstance(value, list | tuple) else (value,)
+            if any(callable(item) and not _is_a_stock_function(item) for item in items):
+                return False
+    return True
+
+
+def _is_a_stock_function(function: object) -> bool:
+    package = (getattr(function, "__module__", None) or "").partition(".")[0]
+    return inspect.isroutine(function) and package in ("torch", "silva_networks")
 
 
 def definition_place(subject: Subject) -> str:

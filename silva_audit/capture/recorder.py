@@ -66,6 +66,10 @@ class Operations(Protocol):
 
     def note_mark(self, state: Iterable[Tensor]) -> None: ...
 
+    def suspended(self) -> AbstractContextManager[None]: ...
+
+    def adopt(self, tensors: Iterable[Tensor]) -> None: ...
+
 
 class Recorder:
     """Collects the equilibria of one forward pass of `subject` on `call`.

@@ -7,21 +7,26 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from silva_networks.direct import with_direct_calls
 from silva_networks.field import Field
 from silva_networks.packing import Packing
 from silva_networks.solvers import Problem, SolverConfig, SolverResult, observing
+from silva_networks.solvers.updates import UPDATES
 
 from ..report.point import Solver
-from ..runtime.snapshot import Bindings
+from ..runtime.call import tensors_in
+from ..runtime.snapshot import Bindings, held_tensors
 from .adapter import Adapter
 from .ended import EndedSolve
 from .equilibrium import Equilibrium, Key
+from .own_code import is_stock
 from .own_solver.configured import ConfiguredSolver
 from .recorder import Recorder, Steering, listening_recorders, packed
 from .rowwise import traced
 from .taps import Original, keep_compiler_out, outside_compiler
+from .trace import Trace
 
 # A watch describes a solve at every step, and nearly always one that it has met before.
 _solver = lru_cache(maxsize=1024)(Solver)
@@ -127,7 +132,7 @@ def _capture(recorder: Recorder, problem: Problem) -> SolverResult:
             packing=packing,
             solver=solver_record(config, iterations),
             trace=trace,
-            bindings=Bindings(recorder.model, problem.f),
+            bindings=Bindings(recorder.model, (problem.f, owner)),
             config=config,
             own_solver=ConfiguredSolver(
                 replace(problem, z0=z0, config=config), iterations, _home(recorder, problem)
@@ -137,11 +142,37 @@ def _capture(recorder: Recorder, problem: Problem) -> SolverResult:
         )
 
     with recorder.noting_divergence(trace, lambda z: ended_on(z, len(trace))):
-        result = replace(problem, f=traced(problem.f, trace), config=config).run()
+        result = _run_traced(recorder, replace(problem, config=config), trace)
     attached = result.z if torch.is_grad_enabled() else None
     equilibrium = ended_on(result.z, result.iterations)
     recorder.add(replace(equilibrium, attached_state=attached, backward_info=result.info))
     return result
+
+
+def _run_traced(recorder: Recorder, problem: Problem, trace: Trace) -> SolverResult:
+    """Return a solve's result, with its calls of f in `trace`.
+
+    A layer with none of the user's code in it runs as it does outside an audit. Each of its steps
+    reads the same tensors, so a recording needs to see only one.
+    """
+    f, owner = problem.f, problem.owner
+    if not (isinstance(f, Field) and owner and _is_all_ours(owner, problem.config)):
+        return replace(problem, f=traced(f, trace)).run()
+    direct = replace(problem, f=traced(with_direct_calls(f), trace))
+    if recorder.operations is None:
+        return direct.run()
+    f(problem.z0.clone())
+    with recorder.operations.suspended():
+        result = direct.run()
+    recorder.operations.adopt([*tensors_in(result), *(t for _, _, t in held_tensors(owner))])
+    return result
+
+
+def _is_all_ours(layer: nn.Module, config: SolverConfig) -> bool:
+    """Return whether a layer's solve runs no code of the user's, and only infers."""
+    if torch.is_grad_enabled() or config.update_rule not in UPDATES.values():
+        return False
+    return is_stock(layer) and not any(vars(module)["training"] for module in layer.modules())
 
 
 class _Steered(NamedTuple):

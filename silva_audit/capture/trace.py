@@ -56,7 +56,8 @@ class Trace:
         def recorded(z: Tensor) -> Tensor:
             before, fz = z.detach().clone(), f(z)
             # A later call at zero is the solver asking whether the state vanishes, not a step.
-            if isinstance(fz, Tensor) and fz.shape == z.shape and (before.any() or not len(self)):
+            is_a_step = not len(self) or not _is_zero(before)
+            if isinstance(fz, Tensor) and fz.shape == z.shape and is_a_step:
                 self.add(before, fz)
             return fz
 
@@ -82,6 +83,12 @@ class Trace:
         if layout is not self.layouts[-1] or len(self.layouts) == 1:
             return self._tables[self.layouts.index(layout)][: self._calls]
         return row_norms(self._tables[0][: self._calls])[..., None]
+
+
+@unobserved()
+def _is_zero(state: Tensor) -> bool:
+    """Return whether all entries are zero. The first nearly always tells, and spares the rest."""
+    return not (state.reshape(-1)[:1].any() or state.any())
 
 
 def row_residuals(z: Tensor, fz: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Logging an adapter's whole solve as one operation, which reads all that the solve reads."""
 
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
@@ -40,6 +41,12 @@ class Opaque:
             self._ledger.assign(tensor, whole._replace(value=self._value))
         for k in created:
             self._make(results[k])
+
+    def adopt(self, tensors: Iterable[Tensor]) -> None:
+        """Take those of some tensors that are unknown for its results."""
+        for tensor in tensors:
+            if self._ledger.content(tensor) is None:
+                self._make(tensor)
 
     def close(self) -> None:
         """Append the operation to the log."""

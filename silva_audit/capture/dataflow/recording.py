@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from ...runtime.subject import Subject
 from ..observed import unobserved
@@ -71,6 +71,20 @@ class DispatchMode(TorchDispatchMode):
         """Return False, since torch would otherwise import its compiler, which takes a second."""
         return False
 
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Leave the mode for the block, if it is this thread's innermost."""
+        if _get_current_dispatch_mode() is not self:
+            yield
+            return
+        mode: Any = self
+        mode.__exit__(None, None, None)
+        try:
+            with torch._C.DisableTorchFunction():
+                yield
+        finally:
+            mode.__enter__()
+
 
 class Recording(DispatchMode):
     """While it is entered, the operations of this thread go into `log`."""
@@ -117,6 +131,11 @@ class Recording(DispatchMode):
         if threading.get_ident() == self._thread:
             with self.paused():
                 self.log.marks[self.now] = [self._ledger.read(tensor).value for tensor in state]
+
+    def adopt(self, tensors: Iterable[Tensor]) -> None:
+        """Take those of some tensors that are unknown for results of the opaque operation."""
+        if self._hidden and threading.get_ident() == self._thread:
+            self._hidden.adopt(tensors)
 
     def note_reading(self, tensor: Tensor) -> None:
         """Note that Python reads a tensor's values, which may steer the outputs unseen."""

@@ -123,6 +123,9 @@ class Steerer(DispatchMode):
     def note_mark(self, state: Iterable[Tensor]) -> None:
         """Do nothing, since a steered pass looks for no loop."""
 
+    def adopt(self, tensors: Iterable[Tensor]) -> None:
+        """Do nothing, since a steered pass follows no tensor."""
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
