@@ -1,6 +1,7 @@
 """Following each step of a core's solve, for an audit."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from silva_networks.packing import Packing
 
+from ...runtime.call import tensors_in
 from ...runtime.snapshot import Bindings, same_values
 from ..equilibrium import Equilibrium, Key
 from ..own_solver.base import Change
@@ -103,11 +105,13 @@ class Follower:
         label = label_of(solver)
         accelerated = label in MIXING_SOLVERS
         last_result: Tensor | None = None
+        aside = _Aside(recorder, solver)
 
         def recorded(state: Any, tau: float = 1.0) -> Any:
             nonlocal calls, accelerated, last_result
             calls += 1
-            z, following = packing.pack(state).clone(), func(state, tau=tau)
+            z = packing.pack(state).clone()
+            following = aside.call(func, state, tau)
             trace.add(z, _undamped(z, packing.pack(following), tau))
             if label not in OUR_NAMES and not accelerated:
                 # A user's solver is plain iteration for as long as it feeds each result back.
@@ -135,10 +139,42 @@ class Follower:
             )
 
         with recorder.noting_divergence(trace, ended_on):
-            z, trajectory, info = solver(recorded, x0=x0, **options)
+            z, trajectory, info = aside.solve(partial(solver, recorded, x0=x0, **options))
         self._closure = func
         self._equilibrium = ended_on(packing.pack(z))
         return z, trajectory, info
+
+
+class _Aside:
+    """Keeps a solver of TorchDEQ's own out of a recording, which sees only its calls of f.
+
+    Such a solver reads nothing but its start and f's results, and has several times f's operations.
+    """
+
+    def __init__(self, recorder: Recorder, solver: Any) -> None:
+        is_stock = (getattr(solver, "__module__", None) or "").startswith("torchdeq.solver.")
+        self._operations = recorder.operations if is_stock and not torch.is_grad_enabled() else None
+        self._suspension = ExitStack()
+
+    def solve(self, run: Callable[[], Any]) -> Any:
+        """Return the result of the solver, which `run` calls."""
+        if self._operations is None:
+            return run()
+        with self._suspension:
+            self._suspension.enter_context(self._operations.suspended())
+            result = run()
+        self._operations.adopt(tensors_in(result))
+        return result
+
+    def call(self, func: Any, state: Any, tau: float) -> Any:
+        """Return one of the solver's calls of f."""
+        if self._operations is None:
+            return func(state, tau=tau)
+        self._suspension.close()
+        self._operations.adopt(tensors_in(state))
+        result = func(state, tau=tau)
+        self._suspension.enter_context(self._operations.suspended())
+        return result
 
 
 def _undamped(z: Tensor, step: Tensor, tau: float) -> Tensor:
