@@ -44,7 +44,7 @@ class Steering:
     changes: Mapping[Key, Change] = field(default_factory=dict)
     """Other settings to solve with, where an adapter runs the solver."""
     write: Callable[[Tensor, int], None] | None = None
-    """Fills a marked state's tensor with the part at that position, for a `Tail` to see."""
+    """Fills a tensor with that part of the last of `states`, for a `Tail` to see."""
     results: dict[Key, Any] = field(default_factory=dict)
     """Where an adapter may keep its result for one of the `states`, for later steered passes."""
     amendments: Mapping[Key, Amendment] = field(default_factory=dict)
@@ -54,6 +54,12 @@ class Steering:
     def is_steered(self) -> bool:
         """Whether some solve ends on another state. Then the pass records none."""
         return bool(self.states or self.amendments)
+
+    def show(self, key: Key, parts: Iterable[Tensor]) -> None:
+        """Let `write` see the tensors that the model goes on with, if they are of its solve."""
+        if self.write and key == list(self.states)[-1]:
+            for position, part in enumerate(parts):
+                self.write(part, position)
 
 
 class Operations(Protocol):

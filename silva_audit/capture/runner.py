@@ -210,10 +210,12 @@ class Runner:
         """
         overwrites, state, own, from_previous = like.writing(equilibrium, state, previous)
         run = partial(self._steered, like, equilibrium, overwrites)
-        if equilibrium.own_solver:  # Its adapter skips the solve.
+        is_last = all(each.nested or each.time <= equilibrium.time for each in like.equilibria)
+        # An adapter skips its solve, and later solves would seldom take the same course again.
+        if equilibrium.own_solver and not is_last:
             return run(state, None, None)
         if (equilibrium.key, from_previous) not in like.shortcuts:
-            spared = like.spared_by(overwrites) if like.spared_by else None
+            spared = like.spared_by(overwrites) if like.spared_by and overwrites else None
             shortcut = Shortcut(equilibrium.packing, own, like.output, spared)
             like.shortcuts[equilibrium.key, from_previous] = shortcut
         return like.shortcuts[equilibrium.key, from_previous].output(state, run)

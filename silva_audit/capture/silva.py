@@ -193,7 +193,14 @@ def _steered(problem: Problem, steering: Steering, key: Key) -> SolverResult:
     state = steering.states.get(key)
     if state is None:
         return problem.run()
-    problem.f(state.clone())  # The model may go on to read what f leaves behind.
+    result = _ended_at_once(problem, steering, key, state)
+    steering.show(key, [result.z])
+    problem.f(result.z.clone())  # The model may go on to read what f leaves behind.
+    return result
+
+
+def _ended_at_once(problem: Problem, steering: Steering, key: Key, state: Tensor) -> SolverResult:
+    """Return the result of a solve that starts on its fixed point, without a call of f."""
     # A solve is handed the same state in the passes of every later point.
     known: _Steered | None = steering.results.get(key)
     if known and known.state is state and known.config is problem.config:

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from silva_audit import audit
+from silva_audit.capture.runner import Runner
 from silva_audit.measure import radii
 from silva_audit.measure.steps import Steps
-from silva_networks import SILVACortexLayer, SolverConfig
+from silva_networks import SILVACortexLayer, SolverConfig, fixed_point
 
 
 class Loop(nn.Module):
@@ -51,6 +52,44 @@ def test_the_depth_curve_is_that_of_real_runs(model):
     real = changes_by_real_runs(model, x, depth.steps)
     assert depth.change == pytest.approx(real, rel=1e-3, abs=1e-6)
     assert (real[-1] > 0.1) == isinstance(model, SlowToLeave)
+
+
+class Solved(Loop):
+    """Our solver, and a head that is given its state and the last result of f."""
+
+    def __init__(self, head):
+        super().__init__(0.7, 4)
+        self.head = head
+
+    def forward(self, x):
+        results = []
+
+        def f(z):
+            results[:] = [self.step(z, x)]
+            return results[0]
+
+        config = SolverConfig("picard", self.steps, 1e-12)
+        z = fixed_point(f, torch.zeros_like(x), config, batch_dims=1).z
+        return self.head(z, results[0])
+
+
+@pytest.mark.parametrize(
+    ("head", "is_replayed"),
+    [
+        (lambda z, last: 2 * z, True),
+        (lambda z, last: z - 3 * last, True),
+        (lambda z, last: z + torch.tensor(z.tolist()) ** 2, False),
+    ],
+)
+def test_what_follows_an_adapters_solve_is_replayed_if_that_gives_the_real_outputs(
+    head, is_replayed
+):
+    torch.manual_seed(0)
+    model, x = Solved(head), torch.randn(4, 6)
+    with mock.patch.object(Runner, "_steered", autospec=True, side_effect=Runner._steered) as run:
+        depth = audit(model, x, expect="fixed-depth").points[0].depth
+    assert (run.call_count == 1) == is_replayed
+    assert depth.change == pytest.approx(changes_by_real_runs(model, x, depth.steps), abs=1e-6)
 
 
 def test_a_step_is_computed_once_unless_it_was_overwritten():

@@ -82,9 +82,10 @@ class Follower:
             if state is None:
                 return solver(func, x0=x0, **options)
             z = packing.unpack(state.clone())
-            func(z.clone())  # The model may go on to read what f leaves behind.
             options["max_iter"] = 1
             _, trajectory, info = solver(lambda state, tau=1.0: state, x0=z.clone(), **options)
+            recorder.steering.show(key, [z])
+            func(z.clone())  # The model may go on to read what f leaves behind.
             return z, trajectory, info
 
         with recorder.hidden(), solving_with(self._core, solve):
