@@ -1,6 +1,5 @@
 """Running the model, with every adapter listening and its own loops recorded."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -26,6 +25,7 @@ from .dataflow.passes import Pass, Stage, Staging, plain_pass, recorded_pass, st
 from .dataflow.steering import Overwrite, Spared, Steerer
 from .equilibrium import Equilibrium, Key
 from .modes import has_plain_modes, noting_mode_reads
+from .names import uniquely_named, with_point_names
 from .own_code import definition_place, may_loop
 from .own_solver.attributes import set_attributes
 from .own_solver.base import Change
@@ -175,8 +175,8 @@ class Runner:
             loops.append(ConsideredLoop(place=place, outcome="undecided", reason=reason))
         elif discovery.error is not None:
             error = _forward_failure(call, discovery.error)
-        equilibria = _uniquely_named(equilibria)
-        loops = _with_point_names(loops, equilibria)
+        equilibria = uniquely_named(equilibria)
+        loops = with_point_names(loops, equilibria)
         return ForwardPass(
             call,
             equilibria,
@@ -412,33 +412,6 @@ def _forward_failure(call: Call, cause: BaseException) -> AuditError:
     )
     error.__cause__ = cause
     return error
-
-
-def _uniquely_named(equilibria: Sequence[Equilibrium]) -> list[Equilibrium]:
-    """Return the equilibria with "#2", "#3" and so on after the names that repeat."""
-    seen: Counter[str] = Counter()
-    named = []
-    for equilibrium in equilibria:
-        seen[equilibrium.name] += 1
-        if seen[equilibrium.name] > 1:
-            equilibrium = replace(equilibrium, name=f"{equilibrium.name}#{seen[equilibrium.name]}")
-        named.append(equilibrium)
-    return named
-
-
-def _with_point_names(
-    loops: Sequence[ConsideredLoop], equilibria: Sequence[Equilibrium]
-) -> list[ConsideredLoop]:
-    """Return the loops with the names that their points have once no two share one."""
-    unclaimed, named = list(equilibria), []
-    for loop in loops:
-        for each in unclaimed if loop.point else ():
-            if each.name.partition("#")[0] == loop.point and each.place in ("", loop.place):
-                loop = loop.model_copy(update={"point": each.name})
-                unclaimed.remove(each)
-                break
-        named.append(loop)
-    return named
 
 
 def _altered(tensor: Tensor) -> Tensor:
