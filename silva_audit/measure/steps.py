@@ -72,16 +72,20 @@ class Steps:
 
 def stepping(probe: Probe) -> Map:
     """Return a probe's f, for a solve that other measurements may follow too."""
-    return probe.shared(_kept_steps) if probe.f is probe.equilibrium.f else probe.f
+    return kept_steps(probe) if probe.f is probe.equilibrium.f else probe.f
 
 
 def for_many_solves(probe: Probe) -> Steps:
     """Return the model's own f for solves that go the same way, with all the memory there is."""
-    return Steps(probe.shared(_kept_steps), probe.targets.memory)
+    return Steps(kept_steps(probe), probe.targets.memory)
 
 
-def _kept_steps(probe: Probe) -> Map:
+def kept_steps(probe: Probe) -> Map:
     """Return the model's own f, which keeps results in the point's share of the memory."""
+    return probe.shared(_new_steps)
+
+
+def _new_steps(probe: Probe) -> Map:
     if probe.reruns is None or not probe.targets.keeps_steps:
         return probe.equilibrium.f
     points = len(probe.reruns.original.equilibria)

@@ -23,7 +23,7 @@ The curve has these limits:
 - There is no curve for a solve inside another's transition, or for a loop whose outputs combine
   several rounds, as a mean over them does.
 - In a chain of more than 8 solves, the earlier ones get only depth 1, their own, and two and four
-  times their own.
+  times their own. The points of such a chain share their passes, as `chains.py` describes.
 """
 
 import math

@@ -7,7 +7,7 @@ from ...capture.loop_solvers.plain import PlainLoop
 from ...capture.own_solver.base import Change, Ending, OwnSolver
 from ..measurement import Records
 from ..probe import Probe, converged, filled
-from ..steps import for_many_solves
+from ..steps import for_many_solves, kept_steps
 from ..tolerances import SOLVE_TOLERANCE
 from . import tolerances as tol
 from .scores import depths_up_to
@@ -45,7 +45,8 @@ def endings_of(probe: Probe, solver: OwnSolver, records: Records) -> Endings:
         for tolerance in (() if _is_brief(probe) else tol.STOPPING_TOLERANCES)
         if (change := solver.stopping_at(tolerance))
     }
-    f = for_many_solves(probe).for_solver(solver)
+    takes_one_run = isinstance(solver, PlainLoop)
+    f = kept_steps(probe) if takes_one_run else for_many_solves(probe).for_solver(solver)
     by_budget: dict[int, Ending | None] = {}
     if last_run > solver.depth and (rest := _at_rest(probe, solver, records)):
         by_budget = {depth: rest for depth in budgets if depth >= rest.calls}
