@@ -61,6 +61,8 @@ class Equilibrium:
     """Whether another point's f runs this solve. It is then taken at that point's state."""
     is_one_of_many: bool = False
     """Whether it stands for many runs of one loop. Other inputs may have another stand for them."""
+    may_hold_a_loop: bool = True
+    """False if f is known to be only torch's and our layers, each used once."""
     declared: bool = False
     """Whether it was pointed out after its loop had run, as by `mark`."""
     solver_is_assumed: bool = False

@@ -18,9 +18,7 @@ def may_loop(subject: Subject) -> bool:
     if not isinstance(subject.model, nn.Module):
         return True
     root = subject.root
-    if len(list(root.named_modules(remove_duplicate=False))) > len(list(root.modules())):
-        return True
-    if len(list(root.named_parameters(remove_duplicate=False))) > len(list(root.parameters())):
+    if repeats_a_part(root):
         return True
     for module in root.modules():
         if not type(module).__module__.startswith(_LOOP_FREE):
@@ -30,6 +28,13 @@ def may_loop(subject: Subject) -> bool:
             if inspect.isfunction(value) and is_users(value.__code__):
                 return True
     return False
+
+
+def repeats_a_part(root: nn.Module) -> bool:
+    """Return whether a module holds some module or parameter in several places."""
+    if len(list(root.named_modules(remove_duplicate=False))) > len(list(root.modules())):
+        return True
+    return len(list(root.named_parameters(remove_duplicate=False))) > len(list(root.parameters()))
 
 
 def is_stock(root: nn.Module) -> bool:

@@ -157,7 +157,7 @@ class Runner:
         with taking_turns():
             for outer in equilibria if tape is None else ():  # The list grows, to any depth.
                 if not (outer.place or outer.declared or outer.raised):
-                    inner = self._inside(outer, call, is_recorded)
+                    inner = self._inside(outer, call, is_recorded and outer.may_hold_a_loop)
                     equilibria += [replace(each, nested=True) for each in inner.equilibria]
                     loops += inner.loops
         if not train:

@@ -21,7 +21,7 @@ from ..runtime.snapshot import Bindings, held_tensors
 from .adapter import Adapter
 from .ended import EndedSolve
 from .equilibrium import Equilibrium, Key
-from .own_code import is_stock
+from .own_code import is_stock, repeats_a_part
 from .own_solver.configured import ConfiguredSolver
 from .recorder import Recorder, Steering, listening_recorders, packed
 from .rowwise import traced
@@ -118,6 +118,7 @@ def _capture(recorder: Recorder, problem: Problem) -> SolverResult:
     packing = Packing(problem.z0)
     trace = recorder.new_trace(packing, problem.samples, explicit=recorder.subject.is_one_solve)
     z0 = problem.z0.detach().clone()
+    stock_layer = _stock_layer(replace(problem, config=config))
 
     def ended_on(z: Tensor, iterations: int) -> Equilibrium:
         return Equilibrium(
@@ -139,24 +140,27 @@ def _capture(recorder: Recorder, problem: Problem) -> SolverResult:
             ),
             silva_field=problem.f if isinstance(problem.f, Field) else None,
             path=recorder.name_of(owner, ""),
+            may_hold_a_loop=stock_layer is None or repeats_a_part(stock_layer),
         )
 
     with recorder.noting_divergence(trace, lambda z: ended_on(z, len(trace))):
-        result = _run_traced(recorder, replace(problem, config=config), trace)
+        result = _run_traced(recorder, replace(problem, config=config), trace, stock_layer)
     attached = result.z if torch.is_grad_enabled() else None
     equilibrium = ended_on(result.z, result.iterations)
     recorder.add(replace(equilibrium, attached_state=attached, backward_info=result.info))
     return result
 
 
-def _run_traced(recorder: Recorder, problem: Problem, trace: Trace) -> SolverResult:
+def _run_traced(
+    recorder: Recorder, problem: Problem, trace: Trace, stock_layer: nn.Module | None
+) -> SolverResult:
     """Return a solve's result, with its calls of f in `trace`.
 
     A layer with none of the user's code in it runs as it does outside an audit. Each of its steps
     reads the same tensors, so a recording needs to see only one.
     """
-    f, owner = problem.f, problem.owner
-    if not (isinstance(f, Field) and owner and _is_all_ours(owner, problem.config)):
+    f = problem.f
+    if stock_layer is None or not isinstance(f, Field):
         return replace(problem, f=traced(f, trace)).run()
     direct = replace(problem, f=traced(with_direct_calls(f), trace))
     if recorder.operations is None:
@@ -164,15 +168,19 @@ def _run_traced(recorder: Recorder, problem: Problem, trace: Trace) -> SolverRes
     f(problem.z0.clone())
     with recorder.operations.suspended():
         result = direct.run()
-    recorder.operations.adopt([*tensors_in(result), *(t for _, _, t in held_tensors(owner))])
+    recorder.operations.adopt([*tensors_in(result), *(t for _, _, t in held_tensors(stock_layer))])
     return result
 
 
-def _is_all_ours(layer: nn.Module, config: SolverConfig) -> bool:
-    """Return whether a layer's solve runs no code of the user's, and only infers."""
-    if torch.is_grad_enabled() or config.update_rule not in UPDATES.values():
-        return False
-    return is_stock(layer) and not any(vars(module)["training"] for module in layer.modules())
+def _stock_layer(problem: Problem) -> nn.Module | None:
+    """Return the layer that solves, if its solve runs no code of the user's and only infers."""
+    layer, is_our_rule = problem.owner, problem.config.update_rule in UPDATES.values()
+    if layer is None or not isinstance(problem.f, Field) or not is_our_rule:
+        return None
+    if torch.is_grad_enabled() or not is_stock(layer):
+        return None
+    # Through `vars`, as this is not the model's reading of its mode.
+    return None if any(vars(module)["training"] for module in layer.modules()) else layer
 
 
 class _Steered(NamedTuple):

@@ -67,3 +67,9 @@ def test_a_users_hook_in_it_is_recorded_at_every_step():
     body.register_forward_hook(lambda module, args, output: seen.update(last=output))
     report = audited(Around(after=lambda result: result.z + seen["last"], body=body))
     assert (report.verdict, report.loops) == ("pass", [])
+
+
+def test_a_loop_of_torchs_own_layers_inside_it_is_found():
+    torch.manual_seed(0)
+    body = nn.Sequential(*[nn.Sequential(nn.Linear(4, 4), nn.Tanh())] * 6)
+    assert audited(Around(body=body)).loops
