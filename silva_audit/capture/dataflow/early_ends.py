@@ -1,7 +1,7 @@
 """Ending a loop early, whatever its step: what follows it is given an earlier round's values."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from .log import NO_VALUE, OUTSIDE, Log
@@ -71,24 +71,28 @@ def feeds_every_round(log: Log, loop: Loop, needed: bytearray) -> bool:
             sums = [each for each in log.sources(op) if log.keys[each] == log.keys[op]]
             if any(each in earlier for each in sums):
                 return True
-    after = [op for op in range(last.stop, len(log)) if needed[op]]
+    after = (op for op in range(last.stop, len(log)) if needed[op])
     # A residual or an extrapolation reads the last few rounds, which is no sum over all.
     return _are_combined(log, range(loop.start, loop.rounds[loop.last // 2][0]), after)
 
 
-def _are_combined(log: Log, earlier: range, after: Sequence[int]) -> bool:
+def _are_combined(log: Log, earlier: range, after: Iterable[int]) -> bool:
     """Return whether later code computes with what `earlier` operations made, beyond collecting it.
 
     A mean over the rounds would still count those that a shorter loop never runs.
     """
     collections: set[int] = set()
+    last_reader = max((log.last_readers[op] for op in earlier), default=-1)
     for op in after:
+        if op > last_reader:
+            break
         for read in log.reads(op):
             is_whole = read.value in collections and _reads_all(log, read.value, read.geometry)
             if is_whole or (read.value != NO_VALUE and log.writers[read.value] in earlier):
                 if log.form(op).name not in _COLLECTING:
                     return True
                 collections.add(log.first_value[op])
+                last_reader = max(last_reader, log.last_readers[op])
     return False
 
 

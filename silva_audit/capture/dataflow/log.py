@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Hashable, Iterable, Iterator
+from functools import cached_property
 from itertools import chain
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -212,6 +213,15 @@ class Log:
         """Return the operations whose results an operation reads."""
         writers = (self.writers[value] for value in self.values_read(op))
         return [writer for writer in writers if writer != OUTSIDE]
+
+    @cached_property
+    def last_readers(self) -> list[int]:
+        """The last operation to read each one's results, or -1. Ask once the pass has ended."""
+        last = [-1] * len(self)
+        for op in range(len(self)):
+            for source in self.sources(op):
+                last[source] = op
+        return last
 
     def depends_on_weights(self, values: list[int]) -> bool:
         """Return whether one of these values is a parameter, or is computed from one."""
