@@ -86,8 +86,12 @@ def noting_mode_reads(subject: Subject) -> Iterator[ModeReads]:
     """Yield what notes the block's reads of any module's mode."""
     reads = ModeReads(subject)
     module: Any = nn.Module
+    outer = vars(module).get("training")  # A watch may search while an audit runs the model.
     module.training = reads
     try:
         yield reads
     finally:
-        del module.training
+        if outer is None:
+            del module.training
+        else:
+            module.training = outer
