@@ -152,8 +152,9 @@ class Ritz:
     def outermost(self, gauge: Gauge, count: int) -> Tensor:
         """Return which Ritz values are among the `count` outermost, one for each conjugate pair."""
         levels = gauge(self.values)
-        least: Tensor = levels.topk(min(count, levels.shape[1])).values[:, -1:]
-        return (levels >= least) & (self.values.imag >= 0)
+        least = levels.topk(min(count, levels.shape[1])).values[:, -1:]
+        is_upper: Tensor = self.values.imag >= 0
+        return (levels >= least) & is_upper
 
     def sum_of(self, chosen: Tensor) -> Tensor:
         """Return the complex sum of the `chosen` Ritz vectors, (samples, size)."""
