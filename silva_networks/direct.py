@@ -66,7 +66,7 @@ def _only_calls_prepared(bound: partial[Any]) -> bool:
 def _stage(call: Any, is_large: bool) -> stages.Stage | None:
     """Return the stage that computes what this function or module does, if there is one."""
     kind = type(call)
-    if kind is nn.Linear and type(call.weight) is nn.Parameter:
+    if kind is nn.Linear and _has_usual_parameters(call):
         return stages.Linear(call) if is_large else stages.SmallLinear(call)
     if kind is nn.LayerNorm and type(call.weight) is type(call.bias) is nn.Parameter:
         return stages.LayerNorm(call)
@@ -76,6 +76,13 @@ def _stage(call: Any, is_large: bool) -> stages.Stage | None:
         if call is function or (kind is module_type and _has_default_options(call)):
             return stage
     return None
+
+
+def _has_usual_parameters(linear: nn.Linear) -> bool:
+    """Return whether the weight is a plain matrix, and the bias is not one that broadcasts."""
+    weight, bias = linear.weight, linear.bias
+    is_matrix = type(weight) is nn.Parameter and weight.ndim == 2
+    return is_matrix and (bias is None or bias.shape == weight.shape[:1])
 
 
 def _has_default_options(activation: nn.Module) -> bool:

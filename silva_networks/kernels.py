@@ -66,7 +66,8 @@ def summed_outer_products(left: Tensor, right: Tensor) -> Tensor:
 def are_plain(tensors: Sequence[Tensor], dtype: torch.dtype) -> bool:
     """Return whether these are ordinary CPU tensors of `dtype`, whose operations nothing follows.
 
-    Autocast, a tracer, a transform or a counter of operations knows only torch's usual calls.
+    Autocast, a tracer, a transform or a counter of operations knows only torch's usual calls. A
+    checkpoint must save the same tensors twice, though one of those may follow only one pass.
     """
     if torch.compiler.is_compiling():
         return False
@@ -81,7 +82,17 @@ def are_plain(tensors: Sequence[Tensor], dtype: torch.dtype) -> bool:
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
+        or (torch.is_grad_enabled() and _has_saved_tensors_hooks())
     )
+
+
+def _has_saved_tensors_hooks() -> bool:
+    """Return whether autograd hands what it saves to hooks, as a checkpoint has it do."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("a check for hooks"):
+            return False
+    except RuntimeError:
+        return True
 
 
 def _suits_onednn(*tensors: Tensor | None) -> bool:

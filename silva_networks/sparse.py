@@ -114,11 +114,17 @@ class EdgeMean(Stage):
             return self._edges.sum(x, weights)
         return _sparse_product(x.to(weights.dtype), weights, *self._compressed).to(x.dtype)
 
+    def record(self, x: Tensor, tape: list[Tensor]) -> Tensor:
+        if not self._compressed:
+            # These are views of the user's tensor. On the tape, a change to it is noticed.
+            tape += (self._edges.source, self._edges.target)
+        return self(x)
+
     def pull(self, grad: Tensor, tape: list[Tensor], kept: list[Tensor]) -> Tensor:
-        edges, weights = self._edges, self._weights
         if self._compressed:
-            return _sparse_product(grad, weights, *reversed(self._compressed))
-        return _scattered(grad, weights, edges.target, edges.source, edges.sources)
+            return _sparse_product(grad, self._weights, *reversed(self._compressed))
+        target, source = tape.pop(), tape.pop()
+        return _scattered(grad, self._weights, target, source, self._edges.sources)
 
 
 def _scattered(

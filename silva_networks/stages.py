@@ -102,6 +102,8 @@ class Linear(Stage):
         weight, bias = module.weight, module.bias
         self.parameters = (weight,) if bias is None else (weight, bias)
         self.width = weight.shape[0]
+        # `pull` needs the values that were used, even if the parameter's `.data` is replaced.
+        self._weight = weight.detach()
 
     def __call__(self, x: Tensor) -> Tensor:
         return kernels.linear(x, *self.parameters)
@@ -112,7 +114,7 @@ class Linear(Stage):
 
     def pull(self, grad: Tensor, tape: list[Tensor], kept: list[Tensor]) -> Tensor:
         add_to(kept, self._gradients_of(grad, tape.pop()))
-        return kernels.linear(grad, self.parameters[0].T)
+        return kernels.linear(grad, self._weight.T)
 
     def _gradients_of(self, grad: Tensor, x: Tensor) -> list[Tensor]:
         """Return the parameters' gradients, given that of y and the x of one call."""
@@ -140,7 +142,7 @@ class SmallLinear(Linear):
 
     def pull(self, grad: Tensor, tape: list[Tensor], kept: list[Tensor]) -> Tensor:
         kept += (grad, tape.pop())
-        return grad.mm(self.parameters[0])
+        return grad.mm(self._weight)
 
     def gradients(self, kept: list[Tensor]) -> list[Tensor]:
         return self._gradients_of(torch.cat(kept[::2]), torch.cat(kept[1::2]))

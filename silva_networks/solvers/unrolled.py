@@ -122,9 +122,7 @@ class Unrolled:
         if not self._tapes:
             return self._z0
         tape = [saved for tape in self._tapes for saved in tape]
-        # The node holds the stimulus only as a saved tensor, which a checkpoint can let go of.
-        plan = self._plan._replace(stimulus=z.new_empty(0))
-        solve = _Solve(plan, self._alpha, len(self._tapes))
+        solve = _Solve(self._plan, self._alpha, len(self._tapes))
         attached: Tensor = _Steps.apply(solve, [z, *tape], self._z0, *self._plan.inputs)  # type: ignore[no-untyped-call]
         return attached
 
@@ -158,18 +156,24 @@ class _Steps(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, solve: _Solve, recorded: list[Tensor], *inputs: Tensor) -> Tensor:
         ctx.save_for_backward(*inputs, *recorded[1:])
-        ctx.solve, ctx.inputs = solve, len(inputs)
+        ctx.solve, ctx.values = solve, [each.detach() for each in inputs]
         # The state may be on the tape too, and the caller is free to change it.
         return recorded[0].clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved, (plan, alpha, steps) = ctx.saved_tensors, ctx.solve
+        inputs, tape = saved[: len(ctx.values)], list(saved[len(ctx.values) :])
         if not torch.is_grad_enabled():
-            return None, None, *plan.pull(grad, list(saved[ctx.inputs :]), steps, alpha)
+            return None, None, *plan.pull(grad, tape, steps, alpha)
+        if not all(map(Tensor.is_set_to, inputs, ctx.values)):
+            raise RuntimeError(
+                "a parameter's .data was replaced after the solve, so its steps cannot be run "
+                "again for create_graph=True; take the gradient first"
+            )
         # A gradient that is to be differentiated again needs autograd's own graph of the steps.
         # Each input gets an alias, as one may depend on another, and would then count twice.
-        aliases = [each.view_as(each) for each in saved[: ctx.inputs]]
+        aliases = [each.view_as(each) for each in inputs]
         z, plan = aliases[0], plan.with_inputs(iter(aliases[1:]))
         with torch.autocast("cpu", enabled=False):
             for _ in range(steps):

@@ -190,6 +190,47 @@ def test_the_state_may_be_changed_in_place_but_a_weight_may_not():
         z.sum().backward()
 
 
+@both_sizes
+def test_a_checkpoint_whose_backward_pass_alone_is_counted(shape):
+    layer, x = cortex(shape[1]), torch.randn(shape)
+    z = checkpoint(layer, x, use_reentrant=False)
+    with FlopCounterMode(display=False):
+        found = gradients(z, layer, x)
+    assert_same(found, gradients(by_modules(layer, x), layer, x))
+
+
+@both_sizes
+def test_a_weight_that_is_stashed_or_swapped_has_the_gradient_of_its_former_values(shape):
+    layer, x = cortex(shape[1]), torch.randn(shape)
+    weight = layer.self_terms[0].proj.weight
+    former, wanted = weight.data, gradients(by_modules(layer, x), layer, x)
+    z = layer(x)
+    weight.data = 2 * former
+    assert_same(gradients(z, layer, x, retain_graph=True), wanted)
+    with pytest.raises(RuntimeError, match="was replaced"):
+        gradients(z, layer, x, create_graph=True)
+
+    weight.data = former
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda stashed: stashed):
+        z = layer(x)
+    weight.detach().mul_(2)
+    assert_same(gradients(z, layer, x), wanted)
+
+
+def test_edges_that_were_overwritten_give_no_gradient():
+    layer, edges = cortex(6, local_terms=silva.GraphLocal(6)), torch.randint(7, (2, 20))
+    z = layer(torch.randn(SMALL), edge_index=edges)
+    edges.zero_()
+    with pytest.raises(RuntimeError, match="inplace"):
+        z.sum().backward()
+
+
+def test_a_bias_that_broadcasts():
+    layer = cortex(LARGE[1])
+    layer.output_network.bias = nn.Parameter(torch.randn(1, LARGE[1]))
+    assert_as_modules(layer, torch.randn(LARGE), False)
+
+
 def test_autocast_and_a_counter_of_operations_get_the_usual_kernels():
     layer, x = (
         cortex(LARGE[1], input_encoder=nn.Identity(), output_network=None),
