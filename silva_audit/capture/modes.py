@@ -19,6 +19,7 @@ from .recorder import active_recorder
 from .taps import defining_class
 
 _TORCHS_LAYERS = "torch.nn.modules."
+_TORCHDEQS_CORES = "torchdeq.core"
 _DROPOUT_RATES: dict[type, str] = {
     **dict.fromkeys((nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d), "p"),
     **dict.fromkeys((nn.MultiheadAttention, nn.RNN, nn.GRU, nn.LSTM), "dropout"),
@@ -33,14 +34,16 @@ class ModeReads:
         self._frozen = set(map(id, subject.frozen))
         self._first = math.inf
         """When a read first mattered, on the clock of a pass. At 0, it may bear on any solve."""
+        self.chose_a_solver = False
+        """Whether a TorchDEQ core read its own mode, which sets its steps and leaves f as it is."""
 
     @property
     def happened(self) -> bool:
-        """Whether anything might have gone otherwise in train mode."""
+        """Whether anything but a solver might have gone otherwise in train mode."""
         return self._first < math.inf
 
     def may_bear_on(self, solves: Sequence[Equilibrium]) -> bool:
-        """Return whether one of a pass's solves might have gone otherwise in train mode."""
+        """Return whether the f of one of a pass's solves might be another in train mode."""
         return any(
             self.happened if solve.is_one_of_many else self._first <= solve.time for solve in solves
         )
@@ -51,9 +54,12 @@ class ModeReads:
         reader = sys._getframe(1)
         rate = _DROPOUT_RATES.get(type(module))
         drops_nothing = rate and getattr(module, rate) == 0 and not is_users(reader.f_code)
-        if not drops_nothing and id(module) not in self._frozen:
+        source = reader.f_globals.get("__name__", "")
+        if source == _TORCHDEQS_CORES:
+            self.chose_a_solver = True
+        elif not drops_nothing and id(module) not in self._frozen:
             # One of torch's layers only changes what comes after it. Other code may go on solving.
-            is_a_layer = reader.f_globals.get("__name__", "").startswith(_TORCHS_LAYERS)
+            is_a_layer = source.startswith(_TORCHS_LAYERS)
             recorder = active_recorder()
             self._first = min(self._first, recorder.now if recorder and is_a_layer else 0)
         return vars(module)["training"]

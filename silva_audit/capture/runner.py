@@ -63,8 +63,10 @@ class ForwardPass:
     """How a pass that autograd recorded left the model, which its backward hooks rely on."""
     early_ends: Mapping[str, EarlyEnds] = field(default_factory=dict)
     """How to end each loop whose step changes after fewer rounds, by its place."""
-    ignores_mode: bool = False
-    """Whether it is known that its solves would be the very same in the other mode."""
+    transitions_ignore_mode: bool = False
+    """Whether it is known that each solve would have the same f in the other mode."""
+    solvers_ignore_mode: bool = False
+    """Whether, given the same f, each would also take the same steps."""
     spared_by: Callable[[Sequence[Overwrite]], Spared | None] | None = None
     """Returns what a pass with some of the `overwrites` need not compute."""
     shortcuts: dict[tuple[Key, bool], Shortcut] = field(default_factory=dict)
@@ -187,6 +189,7 @@ class Runner:
             ending,
             discovery.early_ends,
             has_plain_modes(self.subject) and not mode_reads.may_bear_on(discovery.equilibria),
+            not mode_reads.chose_a_solver,
             discovery.spared_by,
         )
 

@@ -47,8 +47,9 @@ def measure_hazards(probe: Probe, records: Records) -> Hazards:
 
 def measure_train_hazards(probe: Probe, records: Records) -> Hazards:
     """Return the hazards of f as a pass in train mode solves it."""
-    twin = in_train_mode(probe)
-    return Hazards(hazards=[] if twin is probe else _find_hazards(twin, "train"))
+    if is_safe_in_any_mode(probe):
+        return Hazards(hazards=[])
+    return Hazards(hazards=_find_hazards(in_train_mode(probe), "train"))
 
 
 def _line_up(probe: Probe) -> None:
@@ -69,13 +70,17 @@ HAZARDS = Measurement("hazards", measure_hazards, always=True, prepare=_line_up)
 TRAIN_HAZARDS = Measurement("train_hazards", measure_train_hazards, runs_model=True)
 
 
+def is_safe_in_any_mode(probe: Probe) -> bool:
+    """Return whether f has no hazard in eval mode, and is known to be the same in train mode."""
+    if not probe.require_reruns().original.transitions_ignore_mode:
+        return False
+    trials = probe.shared(_eval_trials)
+    return trials.ignore_mode and not trials.hazards
+
+
 def in_train_mode(probe: Probe) -> Probe:
-    """Return the probe of the same solve in train mode: itself, if it is safe and the same."""
+    """Return the probe of the same solve as a pass in train mode runs it."""
     reruns = probe.require_reruns()
-    if reruns.original.ignores_mode:
-        trials = probe.shared(_eval_trials)
-        if trials.ignore_mode and not trials.hazards:
-            return probe
     return probe.of(reruns.in_training(probe.equilibrium, reruns.in_train_mode))
 
 

@@ -6,7 +6,7 @@ It is taken from one pass in train mode, and so from one draw of any dropout mas
 from ..report.evidence import TrainSolve
 from ..report.point import NOT_A_FUNCTION_IN_TRAINING
 from . import tolerances as tol
-from .hazards import in_train_mode
+from .hazards import in_train_mode, is_safe_in_any_mode
 from .measurement import Measurement, Records, Unmeasurable
 from .probe import Probe
 
@@ -16,7 +16,8 @@ def measure_train_solve(probe: Probe, records: Records) -> TrainSolve:
     hazards = records["train_hazards"].hazards
     if any(hazard.kind != "settling" for hazard in hazards):
         raise Unmeasurable(NOT_A_FUNCTION_IN_TRAINING)
-    twin = in_train_mode(probe)
+    is_the_same = probe.require_reruns().original.solvers_ignore_mode and is_safe_in_any_mode(probe)
+    twin = probe if is_the_same else in_train_mode(probe)
     # Where f(z) is zero and z is not, all of the state is error.
     residual = twin.residuals(twin.returned).nan_to_num(float("nan"), 1.0)
     # A buffer that is still settling moves f from one call to the next.

@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torchdeq import get_deq
+from torchdeq.dropout import VariationalDropout
 
 from silva_audit import audit
 from tests.zoo.auditing import tripped
@@ -125,3 +127,32 @@ def test_a_mode_that_is_read_after_the_last_round_may_prolong_the_loop():
             return z
 
     assert audited(GoesOn())[1]
+
+
+class WithTorchDEQ(Looped):
+    """Its core takes 2 steps in training, and enough in eval mode."""
+
+    def __init__(self, **parts):
+        super().__init__(**parts)
+        self.deq = get_deq(
+            f_solver="fixed_point_iter", f_max_iter=2, eval_f_max_iter=30, f_tol=1e-6
+        )
+
+    def forward(self, x):
+        return self.deq(lambda z: self.step(z, x), torch.zeros_like(x))[0][-1]
+
+
+@pytest.mark.parametrize(
+    ("layer", "expected"),
+    [
+        (nn.Identity(), (set(), False)),
+        (VariationalDropout(0.5), (set(), True)),
+        (nn.Dropout(0.5), ({"random-transition"}, True)),
+    ],
+)
+def test_the_mode_of_a_torchdeq_core_is_no_hazard_of_its_f(layer, expected):
+    assert audited(WithTorchDEQ(layer=layer)) == expected
+
+
+def test_the_solve_that_a_torchdeq_core_trains_with_is_still_run():
+    assert "train-solve" in tripped(audit(WithTorchDEQ().eval(), torch.randn(3, 4)), "warn")
