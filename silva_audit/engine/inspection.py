@@ -11,7 +11,6 @@ from ..capture.equilibrium import Equilibrium
 from ..capture.runner import Runner
 from ..measure.parts import TERMS
 from ..measure.trajectory.replay import own_depth
-from ..runtime.call import Call
 from ..runtime.snapshot import taking_turns
 from ..runtime.subject import Subject
 from ..settings import Settings
@@ -20,7 +19,6 @@ from .batch import Batch, BatchPoint, pickable_rows, split_state, with_reruns, w
 from .plan import Plan
 from .readings import Readings
 from .scheduler import Task, take_measurements
-from .subgraphs import on_graphs
 
 _NOT_AMONG_THE_WORST = f"only the {tol.MOST_POINTS} worst points get it, without --thorough"
 _NOT_IN_THE_WORST_BATCH = "the worst batch does not solve this point; use --thorough"
@@ -93,17 +91,16 @@ def inspect_batch(batch: Batch, plan: Plan) -> list[Readings]:
 
 
 def narrowed(batch: Batch, most: int, runner: Runner, plan: Plan) -> Batch:
-    """Return the `most` worst samples as a batch of their own, at the states that they had.
+    """Return the `most` worst rows as a batch of their own, at the states that they had.
 
     The model runs again on them, and each point keeps the readings that it has. If that ends
     elsewhere, as it may under a stopping test on the whole batch, the batch is returned whole.
     """
-    chosen = _worst_inputs(batch, runner.subject, most)
-    if chosen is None:
+    rows = _worst_rows(batch, runner.subject, most)
+    if rows is None:
         return batch
-    rows, call = chosen
     with plan.stages.timed("forward_pass"):
-        forward_pass = runner.capture(call)
+        forward_pass = runner.capture(batch.forward_pass.call.take(rows))
     if forward_pass.error:  # The model takes only batches of its own size.
         return batch
     real = runner.subject.real_positions(forward_pass.call, plan.settings.mask)
@@ -118,26 +115,10 @@ def narrowed(batch: Batch, most: int, runner: Runner, plan: Plan) -> Batch:
     return with_reruns(Batch(forward_pass, points), runner, plan)
 
 
-def _worst_inputs(batch: Batch, subject: Subject, most: int) -> tuple[Tensor, Call] | None:
-    """Return the positions of the worst rows or graphs and a call on them, or `None` for all."""
-    call = batch.forward_pass.call
-    if not batch.points or subject.is_one_solve:
+def _worst_rows(batch: Batch, subject: Subject, most: int) -> Tensor | None:
+    """Return the finite rows of greatest severity at any point, or `None` to keep all rows."""
+    if not batch.points or pickable_rows(batch, subject) is None:
         return None
-    if pickable_rows(batch, subject) is not None:
-        rows = _worst_rows(batch, most)
-        return None if rows is None else (rows, call.take(rows))
-    if (graph_ids := subject.graph_ids(call)) is None:
-        return None
-    splits = {(point.probe.layout.unit, point.probe.samples.count) for point in batch.points}
-    if splits != {("graph", len(graph_ids.unique()))} or (rows := _worst_rows(batch, most)) is None:
-        return None
-    graphs = rows.sort().values
-    fewer = on_graphs(call, graph_ids, graphs)
-    return None if fewer is None else (graphs, fewer)
-
-
-def _worst_rows(batch: Batch, most: int) -> Tensor | None:
-    """Return the finite samples of greatest severity at any point, or `None` to keep them all."""
     each = torch.stack([point.severity() for point in batch.points])
     severity = each.amax(0).masked_fill(each.isneginf().any(0), -math.inf)
     count = min(most, int(severity.isfinite().sum()))
@@ -151,12 +132,12 @@ def _in_another_pass(
 ) -> BatchPoint | None:
     """Return a point's `rows` as a probe of its `twin`, or `None` if that ended on other states."""
     own, probe = point.probe, split_state(twin, point.probe.subject, plan, 0).probe
-    if not torch.equal(probe.samples.sizes, own.samples.sizes[rows]):
+    if (probe.samples.count, probe.samples.width) != (len(rows), own.samples.width):
         return None
     probe = probe.split(probe.layout, [own.indices[row] for row in rows.tolist()])
     probe = without_padding(point._replace(probe=probe), real).probe
     rows = rows.to(own.z.device)
-    z = probe.samples.join(own.samples.split(own.z)[rows, : probe.samples.width])
+    z = probe.samples.join(own.samples.split(own.z)[rows])
     if not (probe.samples.norms(probe.z - z) <= own.targets.residual * own.scale[rows]).all():
         return None
     return point._replace(probe=probe.at(z))
