@@ -7,7 +7,9 @@ number. So the states are asked for first, and then share passes in two ways:
   stay, they are the model's own for each. Any two states are also tried apart, so that their
   effects cannot cancel.
 - The others are stacked: a small batch is repeated, and each copy gets one of the states. One more
-  copy gets none, and the stack counts only if that copy has the model's own outputs.
+  copy gets none. A stack counts only if that copy has the model's own outputs, and the copy that
+  moves furthest has those of a pass of its own. Rows that share a mean fail the first test, and
+  rows that share a maximum fail one or the other.
 
 Both need a solve that an adapter runs, or a loop on one tensor in a model whose loops have no
 stopping test. Any state that neither serves gets a pass of its own.
@@ -70,6 +72,8 @@ class Chain:
         self._requests: dict[Key, list[_Request]] = defaultdict(list)
         self._new: list[_Request] = []
         self._copies = self._most_copies()
+        self._confirmed = SAME_STATE
+        """The largest move of a stacked output that a pass of its own has borne out."""
 
     def includes(self, solve: Equilibrium) -> bool:
         """Return whether the chain is long, and this solve can share its passes."""
@@ -144,17 +148,30 @@ class Chain:
     def _stacked_outputs(self, stack: Sequence[_Request]) -> list[Any] | None:
         """Return each request's output, unless the model treats a stack otherwise than a batch."""
         rows, copies = self._rows, len(stack) + 1
-
-        def fill(z: Tensor, position: int) -> None:
-            z.split(rows)[position].copy_(stack[position].writing.state)
-
-        output = self._amended_output(stack, fill, copies)
+        output = self._output_with_each(stack, copies)
         if any(tensor.shape[:1] != (copies * rows,) for tensor in tensors_in(output)):
             return None
         *outputs, control = (
             Call((output,)).take(slice(k * rows, (k + 1) * rows)).args[0] for k in range(copies)
         )
-        return outputs if _is_near(control, self._original.output, SAME_STATE) else None
+        if not _is_near(control, self._original.output, SAME_STATE):
+            return None
+        moves = [max(map(relative_gap, tensors_in(each), tensors_in(control))) for each in outputs]
+        if max(moves) > tol.UNCONFIRMED_GROWTH * self._confirmed:
+            furthest = moves.index(max(moves))
+            alone = self._output_with_each([stack[furthest]], copies=1)
+            if not _is_near(outputs[furthest], alone, SAME_STATE):
+                return None
+            self._confirmed = moves[furthest]
+        return outputs
+
+    def _output_with_each(self, stack: Sequence[_Request], copies: int) -> Any:
+        """Return the output on copies of the batch, of which each request gets one."""
+
+        def fill(z: Tensor, position: int) -> None:
+            z.split(self._rows)[position].copy_(stack[position].writing.state)
+
+        return self._amended_output(stack, fill, copies)
 
     def _amended_output(self, requests: Sequence[_Request], write: Write, copies: int) -> Any:
         """Return the output on copies of the batch, or `None` if a request may have gone astray."""
@@ -200,9 +217,11 @@ class Chain:
         return steerer.now
 
     def _most_copies(self) -> int:
-        """Return how many copies of the batch a stack may have, which is 0 if it has no rows."""
+        """Return how many copies of the batch a stack may have, which is 0 if none can serve."""
         states, original = [each.z for each in self._solves], self._original
         if not self._rows or any(z.shape[:1] != (self._rows,) for z in states):
+            return 0
+        if not all(map(is_inexact, tensors_in(original.output))):  # Labels hide how rows interact.
             return 0
         tensors = (*states, *original.call.tensors, *tensors_in(original.output))
         return min(tol.MOST_COPIES, tol.LARGEST_STACK // max(each.numel() for each in tensors))

@@ -340,3 +340,5 @@ UNMOVED_IN_FLOORS = 4
 # input, state or output. Beyond that, Python's overhead is too small a part to be worth sharing.
 MOST_COPIES = 32
 LARGEST_STACK = 2**17
+# A stacked output is held to a pass of its own if it moves this many times as far as any that was.
+UNCONFIRMED_GROWTH = 3

@@ -99,6 +99,37 @@ def test_each_point_has_the_figures_of_the_model_with_only_that_point_changed(
         assert point.depth.change == pytest.approx(real, rel=1e-2, abs=1e-6)
 
 
+class Rising(Point):
+    """Its state only grows, so a shallow copy of the batch never holds a stack's largest entry."""
+
+    def forward(self, x):
+        return self.solve(lambda z: 0.3 * z + x, 0 * x)
+
+
+class OverLargest(nn.Module):
+    def forward(self, x):
+        return x / x.amax()
+
+
+def test_rows_that_share_a_maximum_are_not_stacked():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(*(Rising(20) for _ in range(3)), OverLargest()), torch.rand(5, 4)
+    for point in audit(model.eval(), x, **ONLY).points:
+        assert max(point.depth.change) < 1e-5  # A budget only scales the state.
+
+
+class AboveTheMean(nn.Module):
+    def forward(self, x):
+        return (x - x.mean(0)).argmax(-1)
+
+
+def test_labels_are_not_stacked():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(*(Rising(20) for _ in range(3)), AboveTheMean()), torch.rand(5, 4)
+    for point in audit(model.eval(), x + torch.arange(4.0), **ONLY).points:
+        assert set(point.depth.agreement) == {1}  # A budget only scales the state.
+
+
 @pytest.mark.parametrize("kind", [Point, LoopPoint])
 def test_drift_is_blamed_on_the_one_point_that_stops_short(kind):
     torch.manual_seed(0)
