@@ -37,18 +37,26 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     fits = is_large and x.ndim == 2 and x.shape[1] == weight.shape[1]
     if not fits or not _suits_onednn(x, weight, bias):
         return functional.linear(x, weight, bias)
-    if not torch.is_grad_enabled():
+    rows, recording = len(x), torch.is_grad_enabled()
+    if recording and not _suits_convolution(rows, *weight.shape):
+        return functional.linear(x, weight, bias)
+    x = _padded(x)
+    product: Tensor
+    if recording:
+        # oneDNN's Linear has no derivative, but a 1 x 1 convolution over the rows is the same map.
+        kernel = weight[:, :, None, None]
+        image = functional.conv2d(_as_images(x, len(x)), kernel, bias, dilation=_DILATION)
+        product = image.permute(0, 2, 3, 1).reshape(len(x), -1).contiguous()
+    else:
         # The kernel misreads a bias that has gaps in memory.
         weight, bias = weight.contiguous(), None if bias is None else bias.contiguous()
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        return product
-    if not _suits_convolution(len(x), *weight.shape):
-        return functional.linear(x, weight, bias)
-    # That kernel has no derivative, but a 1 x 1 convolution over the rows is the same product.
-    image = functional.conv2d(
-        _as_images(x, len(x)), weight[:, :, None, None], bias, dilation=_DILATION
-    )
-    return image.permute(0, 2, 3, 1).reshape(len(x), -1).contiguous()
+        product = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return product[:rows] if len(x) > rows else product
+
+
+def row_spacing(rows: int) -> int:
+    """Return the gap between the numbers of rows, near this one, that need no padding."""
+    return 1 << max(0, rows.bit_length() - tolerances.ROW_COUNT_BITS)
 
 
 def summed_outer_products(left: Tensor, right: Tensor) -> Tensor:
@@ -111,8 +119,15 @@ def _as_images(rows: Tensor, line: int) -> Tensor:
     return rows.view(-1, 1, line, rows.shape[1]).permute(0, 3, 1, 2)
 
 
+def _padded(x: Tensor) -> Tensor:
+    """Return the matrix with rows of zeros below it, up to a multiple of its `row_spacing`."""
+    padding = -len(x) % row_spacing(len(x))
+    return torch.cat([x, x.new_zeros(padding, x.shape[1])]) if padding else x
+
+
 def _onednn_tanh(x: Tensor) -> Tensor:
-    return x.to_mkldnn().tanh_().to_dense()
+    # A slice would be a view, which autograd forbids the caller of a Function to change in place.
+    return _padded(x).to_mkldnn().tanh_().to_dense().resize_(x.shape)
 
 
 class _Tanh(torch.autograd.Function):

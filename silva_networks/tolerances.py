@@ -61,6 +61,9 @@ LEAST_ONEDNN_PRODUCT = 2**21
 LEAST_CONVOLVED_PRODUCT = 2**23
 # A convolution also copies its weight, so it needs this many rows for each of the weight's.
 LEAST_CONVOLVED_ROWS = 4
+# The significant bits of the row counts that it gets, so a matrix is padded by a 16th at most. It
+# keeps half a megabyte of code for each count, and batches of graphs all differ in theirs.
+ROW_COUNT_BITS = 5
 # A weight's gradient is summed over this many rows at a time, which stay in the cache. With a power
 # of two, they would evict each other.
 CONVOLVED_LINE = 500

@@ -12,6 +12,7 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.linalg import vector_norm
 
 from ..field import Map
+from ..kernels import row_spacing
 from ..rowwise import Rowwise
 from ..samples import Leading, Samples
 from . import tolerances
@@ -144,9 +145,12 @@ def _looks_at(step: int) -> bool:
 def _rows_to_keep(rows: int, unsettled: int) -> int:
     """Return `rows`, less `RETIRING_SHARE` of them as often as that leaves out no unsettled one.
 
-    So every batch of one size goes through the same few sizes. oneDNN and cuDNN build a kernel for
-    each new size, which takes as long as several steps.
+    So every batch goes through the same few sizes, which need no padding. oneDNN and cuDNN build a
+    kernel for each new size, which takes as long as several steps.
     """
-    while (fewer := int(rows * (1 - tolerances.RETIRING_SHARE))) >= max(unsettled, 1):
+    while True:
+        fewer = int(rows * (1 - tolerances.RETIRING_SHARE))
+        fewer -= fewer % row_spacing(fewer)
+        if fewer < max(unsettled, 1):
+            return rows
         rows = fewer
-    return rows

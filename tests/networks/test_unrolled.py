@@ -277,3 +277,14 @@ def test_products_are_exact_to_rounding_in_any_layout(with_autograd):
             assert y.is_contiguous()
             assert_same([y], [x.double() @ w.double().T + bias], 1e-6)
         assert_same([kernels.summed_outer_products(y, x)], [y.double().T @ x.double()], 1e-4)
+
+
+@torch.no_grad()
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+def test_batches_of_many_sizes_make_onednn_build_few_kernels():
+    weight = torch.randn(64, 64)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        for rows in range(512, 640):
+            assert kernels.linear(torch.ones(rows, 64), weight).shape == (rows, 64)
+    calls = [event for event in profile.events() if event.name == "mkldnn::_linear_pointwise"]
+    assert len(calls) == 128 and len({call.input_shapes[0][0] for call in calls}) == 5
