@@ -238,7 +238,8 @@ class Runner:
         steering = Steering(
             states | {equilibrium.key: state}, self.changes, write, like.skipped_results
         )
-        staging = partial(self._stage, like.call, False, False in self._needs_grad, tail, steering)
+        grad, inside = False in self._needs_grad, tail.listening() if tail else None
+        staging = partial(self._stage, like.call, False, grad, inside, steering)
         if equilibrium.key in like.overwrites:
             parts = equilibrium.packing.unpack_parts(state)
             done = steered_pass(staging, Steerer(overwrites, parts, write, spared))

@@ -4,8 +4,8 @@ The replay works in place, as a CUDA graph does: it writes a state into the very
 pass used, runs each later operation again, and copies the result over that operation's old one.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from silva_networks.packing import Packing, is_inexact
 from ..errors import AuditError
 from ..runtime.call import Call, tensors_in
 from .dataflow.operators import map_tensors, operator_of, results_of, split_arguments
+from .dataflow.passes import Exports
 from .dataflow.recording import DispatchMode
 from .dataflow.steering import Spared
 from .tolerances import LARGEST_TAIL, REPLAYED_OUTPUT_EPS
@@ -52,7 +53,7 @@ class _Operation:
 
 
 class Tail(DispatchMode):
-    """While it is entered, keeps every operation that follows the first `write`."""
+    """While it is `listening`, keeps every operation that follows the first `write`."""
 
     def __init__(self, parts: Sequence[Tensor]) -> None:
         """`parts` are those of the state that the recorded pass is to end on."""
@@ -63,6 +64,12 @@ class Tail(DispatchMode):
         self._room, self._is_recording, self._is_whole = LARGEST_TAIL, False, True
         self.output: Any = None
         """What the recorded pass returned, which each replay overwrites."""
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Hear the block's operations, and the values that leave torch without one."""
+        with Exports(self._converted), self:
+            yield
 
     def write(self, tensor: Tensor, part: int) -> None:
         """Overwrite a tensor of the pass with one part of the state."""
@@ -102,10 +109,20 @@ class Tail(DispatchMode):
         results = [r.detach() if isinstance(r, Tensor) else r for r in results_of(result)]
         self._steps.append(_Operation(func, *held, results))
         self._room -= sum(r.numel() * r.element_size() for r in results if isinstance(r, Tensor))
-        if self._room < 0:
+        # Every real pass draws the same numbers, and a replay would draw others.
+        if self._room < 0 or operator.draws:
             self._is_recording = self._is_whole = False
             self._steps, self._overwritten = [], []
         return result
+
+    def _converted(self, tensor: Tensor, to_array: bool) -> Tensor:
+        """Return a tensor that Python is about to read, and which a replay must leave as it is."""
+        if self._is_recording:
+            self._is_recording = False
+            held = tensor.detach()
+            self._steps.append(_Operation(torch.equal, (held, held.clone()), {}, [True]))
+            self._is_recording = True
+        return tensor
 
     def _fill(self, tensor: Tensor, part: int) -> None:
         tensor.copy_(self._parts[part])

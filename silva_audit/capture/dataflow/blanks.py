@@ -10,7 +10,6 @@ from .geometry import Geometry, geometry_of
 from .operators import LIFT, new_among, operator_of, results_of, split_arguments
 
 _VALUE_TAGS = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
-_ATTENTION_WITHOUT_DROPOUT = "_scaled_dot_product_flash_attention_for_cpu"
 
 
 @cache
@@ -21,9 +20,9 @@ def only_computes(func: Any) -> bool:
     """
     if not isinstance(func, torch._ops.OpOverload) or func.namespace != "aten":
         return False
-    name = operator_of(func).name
-    draws = torch.Tag.nondeterministic_seeded in func.tags and name != _ATTENTION_WITHOUT_DROPOUT
-    return not (draws or name == LIFT or any(tag in func.tags for tag in _VALUE_TAGS))
+    operator = operator_of(func)
+    tells_python = any(tag in func.tags for tag in _VALUE_TAGS)
+    return not (operator.draws or operator.name == LIFT or tells_python)
 
 
 class Blanks:

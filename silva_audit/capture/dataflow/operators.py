@@ -15,6 +15,7 @@ INSERTION = "insertion"
 """What stands for the operator of the copy of an overwritten part into its storage."""
 LIFT = "lift_fresh"
 """The operator through which Python's and NumPy's numbers become a tensor."""
+_ATTENTION_WITHOUT_DROPOUT = "_scaled_dot_product_flash_attention_for_cpu"
 
 # Written out with `|`, these would be built anew for each argument of each operation.
 _SEQUENCES = (list, tuple)
@@ -41,6 +42,8 @@ class Operator(NamedTuple):
     """Whether it only changes the geometry of its argument, in place."""
     is_counted: bool = True
     """Whether a log's clock counts it. Views are left out, since autograd adds some of its own."""
+    draws: bool = False
+    """Whether it may draw random numbers."""
 
 
 @cache
@@ -58,6 +61,7 @@ def operator_of(func: Any) -> Operator:
         name=name,
         written=frozenset(written),
         outs=outs,
+        draws=torch.Tag.nondeterministic_seeded in func.tags and name != _ATTENTION_WITHOUT_DROPOUT,
         overwrites=bool(outs) or name in ("copy", "fill", "zero"),
         takes_shape_only=name.endswith("_like") or name.startswith("new_"),
         is_view=torch.Tag.inplace_view in func.tags,

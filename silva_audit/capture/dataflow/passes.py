@@ -74,7 +74,7 @@ def recorded_pass(staging: Staging, tapping: Tapping | None = None) -> Pass:
             threads = stack.enter_context(_noting_threads())
             if tapping:
                 stack.enter_context(tapping(recorder, recording))
-            stack.enter_context(_Exports(recording))
+            stack.enter_context(Exports(recording.converted))
             stack.enter_context(recording)
             output, error = _call(stage)
         values = recording.finish(tensors_in(output))
@@ -94,17 +94,18 @@ _TO_ARRAY = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 _CONVERSIONS = (*_TO_ARRAY, Tensor.tolist, Tensor.data_ptr)
 
 
-class _Exports(TorchFunctionMode):
-    """Tells a recording of the values that leave torch without an operation."""
+class Exports(TorchFunctionMode):
+    """Tells of the values that leave torch without an operation."""
 
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
+    def __init__(self, converted: Callable[[Tensor, bool], Tensor]) -> None:
+        """`converted` gets each tensor and whether it becomes an array, and returns what to use."""
+        self._converted = converted
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func in _CONVERSIONS:
-            args = (self._recording.converted(args[0], func in _TO_ARRAY), *args[1:])
+            args = (self._converted(args[0], func in _TO_ARRAY), *args[1:])
         return func(*args, **(kwargs or {}))
 
 
