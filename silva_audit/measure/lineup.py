@@ -42,7 +42,8 @@ def _is_as_solved(probe: Probe) -> bool:
 
 
 def _pass_the_trials(probes: Sequence[Probe]) -> bool:
-    rewinders = [_Unwatched(probe) for probe in _in_turn(probes)]  # Each calls f at its state.
+    for probe in _in_turn(probes):
+        probe.f(probe.z)
     if not _is_as_solved(probes[0]):
         return False
     others = [pushed_state(probe) for probe in probes]
@@ -50,7 +51,10 @@ def _pass_the_trials(probes: Sequence[Probe]) -> bool:
         probe.f(other)
     if not _is_as_solved(probes[0]):
         return False
-    for probe, before, other in zip(_in_turn(probes), rewinders, others, strict=True):
+    for probe, other in zip(_in_turn(probes), others, strict=True):
+        # This calls f at its state once more. A memory outside the model shows only between a
+        # call that follows that one and a call that follows `other`.
+        before = _Unwatched(probe)
         _, random_paths = find_randomness(probe, before, other)
         if random_paths or find_memory(probe, before, other, is_random=False):
             return False

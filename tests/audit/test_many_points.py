@@ -217,3 +217,14 @@ def test_small_entries_that_are_unfinished_in_a_long_chain(steps):
     is_moved = [bool(p.small_entries and p.small_entries.samples) for p in report.points]
     assert is_moved == [steps == 6] * 2 + [False] * SHORT_CHAIN
     assert report.verdict == ("fail" if steps == 6 else "pass")
+
+
+def test_a_memory_outside_the_model_is_seen_in_a_long_chain():
+    (model, x), last = chain(*[None] * LONG), [0.0]
+
+    def with_the_last_mean(module, arguments, result):
+        shift, last[0] = last[0], arguments[0].mean().item()
+        return result + shift
+
+    model[2].body.register_forward_hook(with_the_last_mean)
+    assert [bool(point) for point in hazards_of(model, x)] == [k == 2 for k in range(LONG)]
