@@ -61,10 +61,11 @@ class Radii(PointFields):
 
 
 class RoughRadii(PointFields):
-    """Each sample's damped radius, to about 1%."""
+    """Each sample's damped radius, to about 1% if the search settles, with its error bar."""
 
     samples: list[int]
     damped_radius: list[Number]
+    damped_radius_error: list[Number]
 
 
 def measure_radii(probe: Probe, records: Records) -> Radii:
@@ -121,6 +122,7 @@ def _radii(probe: Probe, records: Records, wanted: Tensor, detail: int) -> Radii
         eigenvalues=[
             _outer_eigenvalues(probe.indices[i], values, residuals, gauges)
             for i, (values, residuals) in radii.eigenvalues.items()
+            if not radii.travels[:, i].any()
         ],
         jacobian_route=jacobian.route,
         methods=sorted(radii.methods),
@@ -132,7 +134,11 @@ def measure_rough_radii(probe: Probe, records: Records) -> RoughRadii:
     """Return the damped radii alone, at a fraction of the cost."""
     gauge = Gauge(probe.alpha, rtol=tol.ROUGH_RADIUS_RTOL, limit=probe.targets.radius)
     radii = probe.spectrum(probe.jacobian(records), [gauge], coarse=probe.targets.coarse)
-    return RoughRadii(samples=probe.indices, damped_radius=radii.value[0].tolist())
+    return RoughRadii(
+        samples=probe.indices,
+        damped_radius=radii.value[0].tolist(),
+        damped_radius_error=radii.error[0].tolist(),
+    )
 
 
 DAMPED_RADIUS = Measurement(

@@ -27,6 +27,7 @@ class Outermost:
     Attributes:
         value: Each gauge's largest value over each sample's spectrum, (gauges, samples).
         error: Its error bar, (gauges, samples).
+        below: How far from the value an eigenvalue is known to lie, which may be much nearer.
         ritz_values: Estimates of each sample's eigenvalues, padded with NaN, (samples, capacity).
         residuals: Their Ritz residuals, (samples, capacity). NaN marks one that is unknown.
         directions: The real and imaginary parts of the sum of each gauge's outermost Ritz vectors,
@@ -35,6 +36,7 @@ class Outermost:
 
     value: Tensor
     error: Tensor
+    below: Tensor
     ritz_values: Tensor
     residuals: Tensor
     directions: Tensor
@@ -98,10 +100,10 @@ def outermost(
             return linear
         return lambda v: linear(v.new_zeros(taken, width).index_copy_(0, rows, v))[rows]
 
-    bars = torch.full((2, len(gauges), count), math.nan, dtype=torch.float64, device="cpu")
+    bars = torch.full((3, len(gauges), count), math.nan, dtype=torch.float64, device="cpu")
     unknown = torch.full((count, capacity), math.nan, dtype=torch.float64, device="cpu")
     directions = like.new_empty(len(gauges), count, 2, width)
-    result = Outermost(bars[0], bars[1], unknown.to(torch.complex128), unknown, directions)
+    result = Outermost(bars[0], bars[1], bars[2], unknown.to(torch.complex128), unknown, directions)
     pending = torch.ones(len(gauges), count, dtype=torch.bool, device="cpu")
     arnoldi = Arnoldi(fresh_rows(), capacity, fresh_rows)
     history = RestartHistory.empty(sizes)

@@ -30,6 +30,8 @@ class Extents:
             was not chosen, or whose products are not finite.
         error: How far the true value may lie on either side, rounding included.
         converged: Whether that error is within the gauge's tolerance.
+        travels: Whether the bar was lengthened as disturbances travel. Ritz values then need not be
+            eigenvalues, however small their residuals.
         eigenvalues: By sample, for a few of the outermost: estimates of the eigenvalues, and their
             Ritz residuals (zero where the matrix was formed).
         methods: Which of "arnoldi" and "squaring" ran.
@@ -38,6 +40,7 @@ class Extents:
     value: Tensor
     error: Tensor
     converged: Tensor
+    travels: Tensor
     eigenvalues: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     methods: set[str] = field(default_factory=set)
 
@@ -65,7 +68,8 @@ def extents(
     A narrow sample's matrix is formed (dense.py). A wide one's is searched by Arnoldi (eigen.py),
     and formed after all if the search does not settle and the width allows. A search's bar is
     lengthened below where disturbances travel (drift.py), and cut short above where it would leave
-    the verdict open (powers.py). The value is then the middle of that bar.
+    the verdict open (powers.py). The value is then the middle of that bar, unless that would take
+    it below the limit.
 
     Args:
         product: A linear map of states, which does not mix the samples.
@@ -85,7 +89,7 @@ def extents(
             a symmetric map, under which they cannot.
     """
     blank = torch.full((len(gauges), samples.count), math.nan, dtype=torch.float64, device="cpu")
-    result = Extents(blank, torch.full_like(blank, math.inf), blank.isfinite())
+    result = Extents(blank, torch.full_like(blank, math.inf), blank.isfinite(), blank.isfinite())
     estimator = _Estimator(
         product, like, samples, gauges, precision, detail, also, memory, seed, alone, parts, result
     )
@@ -187,6 +191,7 @@ class _Estimator:
             value, error = result.value[g], result.error[g]
             lower, upper = torch.fmin(value - error, self.least[g]), value + error
             is_moved = lower < value - error
+            result.travels[g, chosen] = is_moved[chosen]
             if gauge.alpha is not None:
                 # A narrow bar straddles the limit only because the radius is that near it.
                 is_wide = (error > gauge.tolerance(value)) & (value < gauge.limit)
@@ -194,8 +199,11 @@ class _Estimator:
                 is_moved |= bounds.isfinite()
                 lower, upper = lower.clamp(min=0), torch.minimum(upper, bounds)
             is_moved &= upper.isfinite() & (lower <= upper)
-            value[is_moved] = (upper + lower)[is_moved] / 2
-            error[is_moved] = (upper - lower)[is_moved] / 2
+            middle = (upper + lower) / 2
+            # Whoever reads the value alone must not take an open verdict for a stable one.
+            stays = (middle < gauge.limit) & (value >= gauge.limit)
+            centre = torch.where(stays, value, middle)
+            value[is_moved], error[is_moved] = centre[is_moved], (centre - lower)[is_moved]
         result.converged[:, chosen] = self.converged()[:, chosen]
 
     def _is_clear_of_the_limit(self) -> Tensor:
@@ -263,13 +271,14 @@ class _Estimator:
     def _least_with_drift(self, group: Group, searched: Outermost, error: Tensor) -> Tensor:
         """Return how low the true values may be if disturbances travel, (gauges, samples).
 
-        A travelling disturbance does not pass for an eigenvector to three digits, so a value that
-        is known so well gets NaN.
+        A travelling disturbance seldom passes for an eigenvector to three digits, so a value that
+        is known so well gets NaN. So does one whose bar is wide only above it.
         """
         value = searched.value
         least = torch.full_like(value, math.nan)
         sizes = value.abs().clamp(min=tolerances.RADIUS_FLOOR)
         is_loose = error > tolerances.DEFAULT_RTOL * sizes
+        is_loose &= searched.below > tolerances.SURE_EIGENVALUE * sizes
         if self.parts is None or not is_loose.any():
             return least
         axes = [group.split(positions) for positions in positions_by_axis(self.like, self.parts)]

@@ -38,13 +38,13 @@ class Power:
 
         return powered
 
-    def root(self, value: Tensor, below: Tensor, above: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the value whose power was searched, and the wider side of its error bar."""
+    def root(self, value: Tensor, below: Tensor, above: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the value whose power was searched, and its bar's wider side and lower side."""
         if self.degree > 1:
             ends = torch.stack((value - below, value, value + above))
             least, value, most = ends.clamp(min=0) ** (1 / self.degree)
             below, above = value - least, most - value
-        return value, torch.maximum(below, above).nan_to_num(math.inf, math.inf)
+        return value, torch.maximum(below, above).nan_to_num(math.inf, math.inf), below
 
     def eigenvalues(
         self, values: Tensor, residuals: Tensor, guesses: Tensor

@@ -5,7 +5,9 @@ import torch
 from torch import nn
 from torch.nn.functional import conv1d, pad
 
-from silva_audit import audit
+from silva_audit import audit, watch
+from silva_networks import ConvergenceWarning, SolverConfig, fixed_point
+from tests.zoo.travelling import advection, causal_convolution
 
 
 class Causal(nn.Module):
@@ -37,3 +39,29 @@ def test_the_bar_covers_the_true_radius(channels, length, widest, has_two_parts)
     assert report.verdict == "pass"
     assert ((torch.tensor(point.damped_radius) - truth).abs() <= errors + 1e-5).all()
     assert errors.max() <= widest
+
+
+class Affine(nn.Module):
+    def __init__(self, linear):
+        super().__init__()
+        self.linear = linear
+
+    def forward(self, x):
+        return fixed_point(lambda z: self.linear(z) + x, x, SolverConfig(), batch_dims=1).z
+
+
+def test_the_rates_at_which_disturbances_fade_are_not_plotted_as_eigenvalues():
+    model, x = Affine(advection(100, 0.3, 0.3, 0)[0]), torch.randn(1, 12, 100)
+    (point,) = audit(model, x, select=["unstable"], effort="quick").points
+    assert abs(point.damped_radius[0] - 0.3) <= point.damped_radius_error[0]
+    assert not [real for each in point.eigenvalues for real in each.real if abs(real - 0.3) > 0.01]
+
+
+@pytest.mark.parametrize("radius", [0.9, 1.02])
+def test_watching_gives_no_verdict_where_drift_leaves_it_open(radius):
+    linear, eigenvalues = causal_convolution(8, 150, 2)
+    scale = radius / eigenvalues.abs().max().item()
+    model = Affine(lambda z: scale * linear(z))
+    with pytest.warns(ConvergenceWarning, match="straddles"), watch(model) as monitor:
+        model(torch.zeros(1, 8, 150))
+    assert list(monitor.frame.verdict) == ["inconclusive"]

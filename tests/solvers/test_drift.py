@@ -94,6 +94,22 @@ def test_an_unstable_place_in_a_stream_is_found_unstable():
     assert abs(value - 1.2) <= error < 0.2
 
 
+def test_a_lone_eigenvalue_of_causal_attention_is_not_taken_for_drift():
+    """The first position attends only to itself, and feeds all the others."""
+    weights = torch.ones(25, 25).tril()
+    weights /= weights.sum(1, keepdim=True)
+    like = torch.zeros(1, 25, 64)
+    value, error = coarsely(lambda z: 1.2 * weights @ z, like.shape, Gauge(rtol=0.01))
+    assert abs(value - 1.2) <= error < 0.03
+
+
+def test_a_longer_bar_does_not_take_an_unstable_radius_below_one():
+    linear, eigenvalues = causal_convolution(8, 150, 2)
+    scale = 1.02 / eigenvalues.abs().max().item()
+    found = spectrum(lambda z: scale * linear(z), torch.zeros(1, 8, 150))
+    assert found.radius - found.error <= 1.02 and found.radius > 1
+
+
 def test_only_the_sample_that_drifts_gets_a_longer_bar():
     linear, _ = advection(100, 0.2, 0.5, 0)
     value, error = coarsely(lambda z: torch.stack((linear(z[0]), 0.7 * z[1])), (2, 104, 100))
