@@ -104,7 +104,9 @@ def _least_share(
         second = log_stretch(2 * downhill) - level
         spread = torch.maximum(second - 2 * first, noise)
         speed = spread / 2 - first
-        fall += torch.where(first < -noise, speed**2 / (2 * spread), 0)
+        # A stretch that is rising again shows a way back, such as a norm over all positions.
+        travels = (first < -noise) & (second < first)
+        fall += torch.where(travels, speed**2 / (2 * spread), 0)
     return (-tolerances.DRIFT_MARGIN * fall).exp().nan_to_num(0).cpu().double()
 
 
