@@ -272,13 +272,12 @@ class _Estimator:
         """Return how low the true values may be if disturbances travel, (gauges, samples).
 
         A travelling disturbance seldom passes for an eigenvector to three digits, so a value that
-        is known so well gets NaN. So does one whose bar is wide only above it.
+        has an eigenvalue so near it gets NaN, however far its bar reaches above.
         """
         value = searched.value
         least = torch.full_like(value, math.nan)
         sizes = value.abs().clamp(min=tolerances.RADIUS_FLOOR)
-        is_loose = error > tolerances.DEFAULT_RTOL * sizes
-        is_loose &= searched.below > tolerances.SURE_EIGENVALUE * sizes
+        is_loose = searched.below > tolerances.DEFAULT_RTOL * sizes
         if self.parts is None or not is_loose.any():
             return least
         axes = [group.split(positions) for positions in positions_by_axis(self.like, self.parts)]

@@ -163,9 +163,6 @@ NORM_MARGIN = 4
 
 # Drift is measured on the sum of this many outermost Ritz vectors.
 OUTER_DIRECTIONS = 4
-# A Ritz value whose bar reaches less than this share below it is an eigenvalue. Under a causal
-# convolution, about one travelling disturbance in a hundred gets within 1e-3.
-SURE_EIGENVALUE = 1e-4
 # Any search outlasts a journey along an axis that is shorter than this.
 SHORTEST_JOURNEY = 8
 # The logarithm of the weights' range along an axis. A product's rounding can be that of its largest

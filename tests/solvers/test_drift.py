@@ -94,13 +94,14 @@ def test_an_unstable_place_in_a_stream_is_found_unstable():
     assert abs(value - 1.2) <= error < 0.2
 
 
-def test_a_lone_eigenvalue_of_causal_attention_is_not_taken_for_drift():
+@pytest.mark.parametrize(("length", "radius"), [(25, 1.2), (200, 0.8)])
+def test_a_lone_eigenvalue_of_causal_attention_is_not_taken_for_drift(length, radius):
     """The first position attends only to itself, and feeds all the others."""
-    weights = torch.ones(25, 25).tril()
+    weights = torch.ones(length, length).tril()
     weights /= weights.sum(1, keepdim=True)
-    like = torch.zeros(1, 25, 64)
-    value, error = coarsely(lambda z: 1.2 * weights @ z, like.shape, Gauge(rtol=0.01))
-    assert abs(value - 1.2) <= error < 0.03
+    like = torch.zeros(1, length, 64)
+    value, error = coarsely(lambda z: radius * weights @ z, like.shape, Gauge(rtol=0.01))
+    assert abs(value - radius) <= error < 0.03
 
 
 def test_a_longer_bar_does_not_take_an_unstable_radius_below_one():
