@@ -54,7 +54,7 @@ class Arnoldi:
     def expand(self, operator: Operator) -> tuple[Tensor, Tensor]:
         """Add one vector, and return H's new column, (samples, 1, size), and the entry below it.
 
-        It uses classical Gram-Schmidt, twice where needed, as in Daniel, Gragg, Kaufman and
+        It uses classical Gram-Schmidt, again where needed, as in Daniel, Gragg, Kaufman and
         Stewart, "Reorthogonalization and stable algorithms for updating the Gram-Schmidt QR
         factorization", 1976.
         """
@@ -65,10 +65,13 @@ class Arnoldi:
         w = torch.baddbmm(w, h, known, alpha=-1)
         length, removed = vector_norm(w, dim=2, keepdim=True), vector_norm(h, dim=2, keepdim=True)
         if (length <= removed).any():
-            # Cancellation has spoilt the orthogonality; a second pass restores it.
-            again = torch.bmm(w, known.mT)
-            w, h = w.baddbmm_(again, known, alpha=-1), h.add_(again)
-            length = vector_norm(w, dim=2, keepdim=True)
+            # Cancellation has spoilt the orthogonality. A pass that leaves most of w restores it.
+            for _ in range(tolerances.MOST_REORTHOGONALISATIONS):
+                again = torch.bmm(w, known.mT)
+                w, h = w.baddbmm_(again, known, alpha=-1), h.add_(again)
+                length = vector_norm(w, dim=2, keepdim=True)
+                if not (length < vector_norm(again, dim=2, keepdim=True)).any():
+                    break
             closed = length <= tolerances.CLOSED_SPACE_IN_EPS * self._eps * removed
             w = w.div_(length)
             if closed.any():

@@ -32,6 +32,9 @@ LEAST_WIDTH_SHARE = 1 / 4
 # A new vector that orthogonalisation shrinks below this many eps of its length is only rounding:
 # the Krylov space is invariant.
 CLOSED_SPACE_IN_EPS = 2
+# Just above that, a long dot product's rounding can be most of what a pass leaves, so one further
+# pass is not always enough.
+MOST_REORTHOGONALISATIONS = 3
 
 # --- GMRES ---
 
