@@ -8,6 +8,7 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 from torch import nn
@@ -28,7 +29,7 @@ _DROPOUT_RATES: dict[type, str] = {
 
 
 class ModeReads:
-    """Stands in for the `training` attribute of every module, and notes when it is first read."""
+    """When some module's `training` attribute was first read."""
 
     def __init__(self, subject: Subject) -> None:
         self._frozen = set(map(id, subject.frozen))
@@ -48,10 +49,12 @@ class ModeReads:
             self.happened if solve.is_one_of_many else self._first <= solve.time for solve in solves
         )
 
-    def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
-        if module is None or "training" not in vars(module):
-            raise AttributeError("training")
-        reader = sys._getframe(1)
+    def note(self, module: nn.Module, name: str, reader: FrameType) -> None:
+        """Note that some code has read a module's `training`, or the `__dict__` that holds it."""
+        if name == "__dict__":
+            if is_users(reader.f_code):
+                self._first = 0
+            return
         rate = _DROPOUT_RATES.get(type(module))
         drops_nothing = rate and getattr(module, rate) == 0 and not is_users(reader.f_code)
         source = reader.f_globals.get("__name__", "")
@@ -62,13 +65,6 @@ class ModeReads:
             is_a_layer = source.startswith(_TORCHS_LAYERS)
             recorder = active_recorder()
             self._first = min(self._first, recorder.now if recorder and is_a_layer else 0)
-        return vars(module)["training"]
-
-    def __set__(self, module: nn.Module, value: bool) -> None:
-        vars(module)["training"] = value
-
-    def __delete__(self, module: nn.Module) -> None:
-        del vars(module)["training"]
 
 
 def has_plain_modes(subject: Subject) -> bool:
@@ -82,6 +78,7 @@ def has_plain_modes(subject: Subject) -> bool:
     return all(
         not hasattr(kind, "training")
         and defining_class(kind, "train") is nn.Module
+        and defining_class(kind, "__getattribute__") in (nn.Module, object)
         and defining_class(kind, "__setattr__").__module__.startswith(_TORCHS_LAYERS)
         for kind in set(map(type, modules))
     )
@@ -91,13 +88,20 @@ def has_plain_modes(subject: Subject) -> bool:
 def noting_mode_reads(subject: Subject) -> Iterator[ModeReads]:
     """Yield what notes the block's reads of any module's mode."""
     reads = ModeReads(subject)
-    module: Any = nn.Module
-    outer = vars(module).get("training")  # A watch may search while an audit runs the model.
-    module.training = reads
+    # A watch may search while an audit runs the model.
+    outer = nn.Module.__getattribute__
+
+    def get_attribute(module: nn.Module, name: str) -> Any:
+        if name in ("training", "__dict__"):
+            reads.note(module, name, sys._getframe(1))
+        return outer(module, name)
+
+    base: Any = nn.Module
+    base.__getattribute__ = get_attribute
     try:
         yield reads
     finally:
-        if outer is None:
-            del module.training
+        if outer is object.__getattribute__:
+            del base.__getattribute__
         else:
-            module.training = outer
+            base.__getattribute__ = outer

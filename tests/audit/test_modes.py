@@ -36,9 +36,10 @@ class Looped(nn.Module):
 def audited(model):
     """Return a quick audit's failures, and whether it made a pass in train mode."""
     modes = []
-    model.eval().register_forward_pre_hook(lambda module, _: modes.append(vars(module)["training"]))
+    attributes = vars(model.eval())
+    model.register_forward_pre_hook(lambda *_: modes.append(attributes["training"]))
     report = audit(model, torch.randn(3, 4), effort="quick")
-    assert not hasattr(nn.Module, "training")
+    assert "__getattribute__" not in vars(nn.Module)
     assert "random-transition" not in tripped(report, "unmeasured")
     return tripped(report, "fail"), any(modes)
 
@@ -89,6 +90,8 @@ class HearsOfItsMode(KeepsItsModeElsewhere):
         lambda: Looped(lambda model, z: dropped(z, model.training)),
         lambda: Looped(lambda model, z: dropped(z, model.layer.training), nn.Dropout(0.0)),
         lambda: Looped(lambda model, z: copy.copy(model.layer)(z), nn.Dropout(0.5)),
+        lambda: Looped(lambda model, z: dropped(z, vars(model)["training"])),
+        lambda: Looped(lambda model, z: dropped(z, model.layer.__dict__.get("training"))),
         lambda: Looped(in_a_thread),
         lambda: Looped(layer=KeepsItsModeElsewhere()),
         lambda: Looped(layer=HearsOfItsMode()),
