@@ -22,10 +22,17 @@ def guiding_eigenvalues(probe: Probe, records: Records) -> Tensor:
     return _radius_and_eigenvalues(probe, records, probe.f, z, 1.0)[1]
 
 
-def rightmost_real_part(probe: Probe, records: Records) -> float | None:
-    """Return the largest real part of an eigenvalue of J, if every sample has a fixed point."""
-    eigenvalues = guiding_eigenvalues(probe, records) if probe.finish.arrived.all() else None
-    return eigenvalues.real.max().item() if eigenvalues is not None and len(eigenvalues) else None
+def undampable_real_part(probe: Probe, records: Records) -> float | None:
+    """Return the largest real part of an eigenvalue of J at the fixed points, if it is too large.
+
+    That is so if its whole error bar lies beyond 1, or beyond the target radius if that is lower.
+    """
+    edge, z = min(1.0, probe.targets.radius), probe.finish.z.to(probe.z.dtype)
+    jacobian = Jacobian(probe.f, z, probe.jacobian(records).route, probe.samples)
+    gauge = Gauge(None, rtol=tol.ROUGH_RADIUS_RTOL, limit=edge)
+    found = probe.spectrum(jacobian, [gauge], coarse=probe.targets.coarse)
+    beyond = found.value[found.value - found.error >= edge]
+    return beyond.max().item() if len(beyond) else None
 
 
 def best_alpha(eigenvalues: Tensor) -> float | None:

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn.functional import conv1d, pad
 
-from silva_audit import audit, watch
+from silva_audit import audit, audit_fixed_point, watch
 from silva_networks import ConvergenceWarning, SolverConfig, fixed_point
 from tests.zoo.travelling import advection, causal_convolution
 
@@ -65,3 +65,18 @@ def test_watching_gives_no_verdict_where_drift_leaves_it_open(radius):
     with pytest.warns(ConvergenceWarning, match="straddles"), watch(model) as monitor:
         model(torch.zeros(1, 8, 150))
     assert list(monitor.frame.verdict) == ["inconclusive"]
+
+
+@pytest.mark.parametrize(("stays", "is_undampable"), [(0.3, False), (1.2, True)])
+def test_only_a_true_eigenvalue_rules_out_damping(stays, is_undampable):
+    """Disturbances grow as they travel in both maps, but the eigenvalues are `stays` or 0.3."""
+    rates = torch.full((8, 200), 0.3)
+    rates[3, 100] = stays
+    x = torch.randn(1, 8, 200)
+
+    def f(z):
+        return x + rates * (z - x) + 0.8 * pad(z - x, (1, -1))
+
+    report = audit_fixed_point(f, x, SolverConfig(max_iter=5), batch_dims=1, select=["unstable"])
+    assert report.verdict == ("fail" if is_undampable else "inconclusive")
+    assert ("No damping can help" in report.points[0].no_advice) == is_undampable

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ...measure.measurement import Records
 from ...measure.probe import Probe
-from ...measure.solver_search import rightmost_real_part, working_scale
+from ...measure.solver_search import undampable_real_part, working_scale
 from ...report.advice import Trial
 from ...report.point import Point
 from ...report.wording import count, metric_change, number
@@ -48,11 +48,13 @@ def nothing_works(
     verifications: Sequence[Verification],
 ) -> str:
     """Return what the search showed when no change cured a point, and what may help."""
-    rightmost, tried = rightmost_real_part(probe, records), count(len(trials), "solver setting")
-    if rightmost is None:
-        rightmost = _least_rightmost(verifications)
+    if probe.finish.arrived.all():
+        rightmost = undampable_real_part(probe, records)
+    else:
+        rightmost = _least_rightmost(verifications, min(1.0, probe.targets.radius))
+    tried = count(len(trials), "solver setting")
     against = {finding.rule for each in verifications for finding in each.objections}
-    if rightmost is not None and rightmost >= min(1.0, probe.targets.radius):
+    if rightmost is not None:
         cause = (
             "No damping can help: at the fixed point, an eigenvalue of J has real part "
             f"{number(rightmost, 1.0)}."
@@ -89,14 +91,24 @@ def nothing_works(
     return f"{cause} {_retraining(point)}"
 
 
-def _least_rightmost(verifications: Sequence[Verification]) -> float | None:
-    """Return the largest real part of an eigenvalue, at the tried fixed point where it is least."""
+def _least_rightmost(verifications: Sequence[Verification], edge: float) -> float | None:
+    """Return the least of the tried fixed points' largest real parts, if all are beyond `edge`."""
     parts = [
-        max((part for point in each.points for part in point.abscissa if part), default=None)
+        max(_real_parts_beyond(each, edge), default=0.0)
         for each in verifications
         if {finding.rule for finding in each.objections} == {"unstable"}
     ]
-    return min(filter(None, parts), default=None)
+    return min(parts, default=0.0) or None
+
+
+def _real_parts_beyond(verification: Verification, edge: float) -> list[float]:
+    """Return the samples' largest real parts whose whole error bar lies beyond `edge`."""
+    return [
+        part
+        for point in verification.points
+        for part, error in zip(point.abscissa, point.abscissa_error, strict=True)
+        if part is not None and error is not None and part - error >= edge
+    ]
 
 
 def _retraining(point: Point) -> str:
