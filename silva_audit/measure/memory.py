@@ -8,13 +8,11 @@ from torch import Tensor, nn
 
 from ..runtime.isolation import own_randomness
 from ..runtime.snapshot import held_tensors, same_values
-from . import tolerances as tol
 from .blame import culprits, module_calls, paths_of, relative_gap
+from .lasting import Place, never_settling
 from .probe import Probe, repeat_noise
 from .rewinding import Rewinder
 
-Place = tuple[str, str]
-"""A tensor of the model: its module's path, and its own name."""
 Values = dict[Place, Tensor]
 
 
@@ -60,6 +58,10 @@ def find_memory(probe: Probe, before: Rewinder, other: Tensor, is_random: bool) 
         # A plain attribute that merely keeps the last activation is no part of the model's state.
         # One that changes when f is called on the same state again is.
         changed |= {p for p in changed_here if not _is_rounding(start[p], here[p])}
+    # The solve may have changed a parameter until nothing was left, or do so only now and then.
+    suspects = changed if before.is_untouched else changed | _moved_by_the_pass(probe)
+    lasting = never_settling(probe, before, suspects) if suspects else set()
+    changed |= lasting
     if not changed and not is_random and size > repeat_noise(probe.z):
         return [
             Memory(path, [], size, False)
@@ -67,7 +69,7 @@ def find_memory(probe: Probe, before: Rewinder, other: Tensor, is_random: bool) 
         ]
     if not changed:
         return []
-    drifting = _differing(here, there) | _never_settling(probe, before, changed)
+    drifting = _differing(here, there) | lasting
     by_module: dict[str, list[str]] = defaultdict(list)
     for path, name in sorted(changed):
         by_module[path].append(name)
@@ -84,6 +86,12 @@ def _paths_with_hidden_memory(probe: Probe, before: Rewinder, other: Tensor) -> 
     probe.f(other)
     second = module_calls(probe.subject, lambda: probe.f(probe.z))
     return paths_of(probe.subject, list(culprits(first, second).values()))
+
+
+def _moved_by_the_pass(probe: Probe) -> set[Place]:
+    """Return the places of the parameters that no longer have the values that the user gave."""
+    moved = {id(parameter) for parameter, _ in probe.subject.moved_parameters()}
+    return {(path, name) for path, name, t in held_tensors(probe.subject.root) if id(t) in moved}
 
 
 def _values(root: nn.Module) -> Values:
@@ -111,29 +119,3 @@ def _differing(a: Values, b: Values) -> set[Place]:
 def _is_rounding(a: Tensor, b: Tensor) -> bool:
     """Return whether two values differ only as a GPU's sums do from one call to the next."""
     return not a.is_cpu and a.is_floating_point() and relative_gap(a, b) <= repeat_noise(a)
-
-
-def _never_settling(probe: Probe, before: Rewinder, changed: set[Place]) -> set[Place]:
-    """Return those of the `changed` tensors that keep up their pace, as a counter does."""
-    before.restore()
-    history: dict[Place, list[Tensor]] = defaultdict(list)
-    for call in range(tol.SETTLING_CALLS):
-        if call in (0, 1, tol.SETTLING_CALLS - 2, tol.SETTLING_CALLS - 1):
-            for path, name, tensor in held_tensors(probe.subject.root):
-                if (path, name) in changed:
-                    history[path, name].append(tensor.detach().clone())
-        probe.f(probe.z)
-    return {place for place, values in history.items() if not _settles(*values)}
-
-
-def _settles(first: Tensor, second: Tensor, penultimate: Tensor, last: Tensor) -> bool:
-    """Return whether a tensor's changes die down, given its first two values and its last two."""
-    if not first.is_floating_point() or first.shape != last.shape:
-        return False
-    early, late, size = (float(x.norm()) for x in (second - first, last - penultimate, last))
-    if late <= tol.SETTLED_CHANGE * size or late < early / 2:
-        return True
-    # A power iteration can speed up again as it turns to another direction, but keeps its length.
-    keeps_length = abs(size - float(first.norm())) < tol.TURNING_LENGTH * size
-    changes_pace = abs(late - early) > tol.TURNING_PACE * early
-    return keeps_length and changes_pace and late < tol.TURNING_CHANGE * size

@@ -242,6 +242,21 @@ RANDOM_DRAWS = 100
 SETTLING_CALLS = 30
 # A buffer has settled if its last change is below this share of its size, which is rounding.
 SETTLED_CHANGE = 1e-6
+# Or its pace falls to this share over those calls,
+SETTLED_PACE = 0.5
+# or to this one if it keeps a change of its scale, since steps of 1/k also halve, and never end.
+SETTLED_PACE_UNFORGOTTEN = 0.1
+# That change of scale, which is well above the rounding of bfloat16.
+ENLARGEMENT = 0.25
+# A tensor that ends below this share of its size has been wiped out, and has not settled.
+VANISHED = 1e-6
+# Repeating a projection, such as one by an SVD, moves a weight by up to this share or these eps,
+JITTER = 3e-4
+JITTER_EPS = 4
+# but in no one direction: it gets less than this share as far as its steps would in a line,
+CREEP_STRAIGHTNESS = 0.7
+# or less far than these eps of its largest entry. Steps of one last digit go twice as far.
+CREEP_EPS = 8
 # While it settles, a residual may be this many times the move of f in one call.
 SETTLING_RESIDUAL = 10
 # One that turns, as a power iteration's does, keeps its length to this share,

@@ -58,13 +58,16 @@ RULE = Rule(
     severity="fail",
     summary="Calling f changes the model",
     meaning="Calling `f` changes the model, so its results depend on how many steps it has run. "
-    "Frozen BatchNorm passes. A buffer that settles on a value of its own, as in spectral "
+    "Frozen BatchNorm passes, as does a projection of the weights that changes nothing the "
+    "second time. A steady change fails however slow it is, and so does one that ends by wiping "
+    "out a weight. A buffer that settles on a value of its own, as in spectral "
     "normalisation, only warns, and only while it still moves `f` by more than `max-residual`.",
     formula="a call of `f` changes a buffer, a parameter or the next call's result, in eval or in "
     "train mode.",
     causes=(
         "BatchNorm updates its running statistics at every step.",
         "`f` keeps a counter, a moving average or a cache.",
+        "`f` decays, rescales or trains a weight at every step.",
     ),
     cures=(
         "Use GroupNorm or LayerNorm.",

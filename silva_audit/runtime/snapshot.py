@@ -6,7 +6,8 @@ import functools
 import operator
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import chain, starmap
@@ -15,22 +16,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# A longer container holds data, not layers, and would be slow to search at every solve.
-_LONGEST_SEARCHED = 64
-_CONTAINERS = (dict, list, set)
+from .belongings import LONGEST_SEARCHED, UNSET, Belongings, slot_value
 
 
 class Attributes:
-    """What every module's attributes are bound to, with the contents of plain containers."""
+    """What every module's attributes are bound to, with the contents of containers and objects."""
 
-    def __init__(self, root: nn.Module) -> None:
-        self._modules = [(module, dict(vars(module))) for module in root.modules()]
-        containers = [
-            value
-            for _, attributes in self._modules
-            for value in attributes.values()
-            if isinstance(value, _CONTAINERS)
-        ]
+    def __init__(self, belongings: Belongings) -> None:
+        self._modules = [(module, dict(vars(module))) for module in belongings.modules]
+        self._slots = belongings.slots
+        self._in_slots = list(starmap(slot_value, self._slots))
+        containers = belongings.containers
         # Every module has a dozen tables of hooks, which are nearly always empty and stay so.
         self._empty = [each for each in containers if not each]
         self._filled = [(each, _contents(each)) for each in containers if each]
@@ -49,6 +45,7 @@ class Attributes:
         sizes = list(map(len, chain(tables, self._containers)))
         values = map(dict.values, chain(tables, self._dicts))
         items = chain.from_iterable(chain(values, self._containers))
+        items = chain(items, starmap(slot_value, self._slots))
         return sizes, list(chain.from_iterable(tables)), items
 
     def is_bound_as_before(self) -> bool:
@@ -65,6 +62,10 @@ class Attributes:
         for module, attributes in self._modules:
             vars(module).clear()
             vars(module).update(attributes)
+        for (slot, owner), value in zip(self._slots, self._in_slots, strict=True):
+            slot.__set__(owner, value)
+            if value is UNSET:
+                slot.__delete__(owner)
         for container in filter(None, self._empty):
             container.clear()
         for container, contents in self._filled:
@@ -81,7 +82,7 @@ def _contents(container: Any) -> list[Any]:
 
 def _refill(container: Any, contents: list[Any]) -> None:
     container.clear()
-    if isinstance(container, list):
+    if isinstance(container, list | deque):
         container.extend(contents)
     elif isinstance(container, set):
         container.update(contents)
@@ -94,10 +95,13 @@ def _refill(container: Any, contents: list[Any]) -> None:
 def held_tensors(root: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
     """Yield each parameter, buffer and tensor attribute as (module's path, name, tensor)."""
     for path, module in root.named_modules():
-        own = (*module._parameters.items(), *module._buffers.items(), *vars(module).items())
-        for name, value in own:
-            if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-                yield path, name, value
+        for name, tensor in _own_tensors(module):
+            yield path, name, tensor
+
+
+def _own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    own = (*module._parameters.items(), *module._buffers.items(), *vars(module).items())
+    return [(name, t) for name, t in own if isinstance(t, Tensor) and not nn.parameter.is_lazy(t)]
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:
@@ -113,16 +117,24 @@ class Snapshot(Attributes):
     """A model's attributes, and the values and gradients of the tensors among them.
 
     Without `parameters` their values are not copied, which is cheaper where nothing trains. Nor
-    are those in `copies`, which holds the present values of some tensors by their ids.
+    are those in `copies`, which holds the present values of some tensors by their ids. Modules
+    whose ids are in `elsewhere` are left out, unless they are registered under `root`.
     """
 
     def __init__(
-        self, root: nn.Module, parameters: bool = True, copies: Mapping[int, Tensor] = {}
+        self,
+        root: nn.Module,
+        parameters: bool = True,
+        copies: Mapping[int, Tensor] = {},
+        elsewhere: Container[int] = (),
     ) -> None:
-        super().__init__(root)
+        belongings = Belongings(root, elsewhere)
+        super().__init__(belongings)
+        self._registered = belongings.registered
+        own = [t for module in belongings.modules for _, t in _own_tensors(module) if not t.is_meta]
         dense = {
             id(t): t
-            for _, _, t in held_tensors(root)
+            for t in (*own, *belongings.tensors)
             if t.layout == torch.strided and (parameters or not isinstance(t, nn.Parameter))
         }
         self.copies: dict[int, Tensor] = {
@@ -142,7 +154,9 @@ class Snapshot(Attributes):
     def part(self, modules: list[nn.Module]) -> "Snapshot":
         """Return the snapshot of some of its modules alone. Call it while they are unchanged."""
         own = [module for module in modules if id(module) in self._ids]
-        return Snapshot(nn.ModuleList(own), parameters=False, copies=self.copies)
+        return Snapshot(
+            nn.ModuleList(own), parameters=False, copies=self.copies, elsewhere=self._registered
+        )
 
     @functools.cached_property
     def _ids(self) -> set[int]:
@@ -168,6 +182,10 @@ class Snapshot(Attributes):
     def has_same_parameters(self) -> bool:
         """Return whether the parameters that it has copied still have those values."""
         return all(starmap(same_values, self._parameters))
+
+    def moved_parameters(self) -> list[tuple[Tensor, Tensor]]:
+        """Return each parameter that no longer has the values that were copied, and those."""
+        return [pair for pair in self._parameters if not same_values(*pair)]
 
     @functools.cached_property
     def _parameters(self) -> list[tuple[Tensor, Tensor]]:
@@ -229,7 +247,7 @@ def reachable(function: Any) -> Iterator[tuple[str, Any]]:
             pending += zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
             pending += [(name, default) for default in value.__defaults__ or ()]
             pending += _globals_of(value)
-        elif isinstance(value, list | tuple | dict) and len(value) <= _LONGEST_SEARCHED:
+        elif isinstance(value, list | tuple | dict) and len(value) <= LONGEST_SEARCHED:
             items = value.items() if isinstance(value, dict) else enumerate(value)
             pending += [(f"{name}_{key}", item) for key, item in items if callable(item)]
         elif not isinstance(value, nn.Module | type | types.ModuleType):

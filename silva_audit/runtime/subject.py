@@ -1,7 +1,7 @@
 """The model under audit."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -59,6 +59,7 @@ class Subject:
             raise AuditError("the model is on the meta device, so it has no weights; load some")
         # A custom backward pass may add to these in place, so they are put out of its reach.
         gradients = [(p, p.grad) for p in self.root.parameters() if p.grad is not None]
+        modes = [(module, module.training) for module in self.root.modules()]
         original, stack = None, ExitStack()
         self._borrows += 1
         try:
@@ -79,7 +80,10 @@ class Subject:
             self._borrows -= 1
             stack.close()
             if original:
-                original.restore()
+                try:
+                    _set_modes(modes)
+                finally:
+                    original.restore()
             for parameter, gradient in gradients:
                 parameter.grad = gradient
 
@@ -93,6 +97,10 @@ class Subject:
     def has_its_parameters(self) -> bool:
         """Return whether the parameters are known to have the values that `reset` gives them."""
         return self._borrows > 0 and self._snapshot.has_same_parameters()
+
+    def moved_parameters(self) -> list[tuple[Tensor, Tensor]]:
+        """Return each parameter that `reset` would give other values, and those values."""
+        return self._snapshot.moved_parameters() if self._borrows else []
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -133,6 +141,14 @@ class Subject:
             if isinstance(ids, Tensor) and ids.ndim == 1 and not ids.is_floating_point():
                 return ids
         return None
+
+
+def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
+    """Call `train` with each module's mode, root first, to undo what it does outside the model."""
+    for index, (module, is_training) in enumerate(modes):
+        if index == 0 or module.training != is_training:
+            with suppress(Exception):  # A `train` that raises has been reported by the audit.
+                module.train(is_training)
 
 
 def _root_of(model: Any) -> nn.Module:

@@ -1,0 +1,163 @@
+"""What a model holds besides its registered modules: settings, containers and unlisted layers.
+
+The search keeps to plain data. It stays out of a library's objects, such as a trainer, a logger or
+a data set, which may be huge, have a life of their own, or be in use by another thread.
+"""
+
+import argparse
+import dataclasses
+import functools
+import sys
+import sysconfig
+import threading
+import types
+from collections import deque
+from collections.abc import Container, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+CONTAINERS = (dict, list, set, deque)
+# A longer sequence holds data, not layers, and would be slow to search at every solve.
+LONGEST_SEARCHED = 64
+# A longer dict is data too, such as a vocabulary. The largest configs have about 200 settings.
+_MOST_SETTINGS = 512
+# The search of one attribute ends after this many objects, the nearest first.
+_MOST_OBJECTS = 256
+# A larger tensor inside a container is data, and would be slow to compare at every solve.
+_LARGEST_TENSOR = 2**16
+
+_TORCHS_OWN = frozenset(vars(nn.Module()))
+_OUR_PACKAGES = ("silva_audit", "silva_networks")
+_EMPTY_BASES = ("object", "ABC", "Generic", "Protocol")
+_LIBRARY_FOLDERS = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+_SIGNS_OF_LIFE = (
+    *(torch.optim.Optimizer, DataLoader, Dataset),
+    *(type(threading.Lock()), type(threading.RLock())),
+)
+"""An object that holds one of these runs the training, or is shared between threads."""
+
+
+class Belongings:
+    """All that can change in a model, as far as the search goes. It enters none of `elsewhere`.
+
+    Attributes:
+        modules: the registered modules, followed by those in containers and plain objects.
+        containers: the dicts, lists, sets and deques. A plain object counts as its `__dict__`.
+        slots: each slot of a plain object, with that object.
+        tensors: the tensors in containers and plain objects.
+    """
+
+    def __init__(self, root: nn.Module, elsewhere: Container[int] = ()) -> None:
+        self.modules = list(root.modules())
+        self.registered = set(map(id, self.modules))
+        """The ids of the modules that torch knows of."""
+        self.containers: list[Any] = []
+        self.slots: list[tuple[types.MemberDescriptorType, Any]] = []
+        self.tensors: list[Tensor] = []
+        self._seen, self._elsewhere = set(self.registered), elsewhere
+        for module in self.modules:  # The list grows as unlisted ones are found.
+            for name, value in vars(module).items():
+                if name in _TORCHS_OWN:
+                    if isinstance(value, CONTAINERS):
+                        self.containers.append(value)
+                elif isinstance(value, CONTAINERS) and _is_data(value):
+                    self.containers.append(value)
+                elif _may_change(type(value)) and not isinstance(value, Tensor):
+                    self._search(value)
+
+    def _search(self, attribute: Any) -> None:
+        pending, entered = deque([attribute]), 0
+        while pending and entered < _MOST_OBJECTS:
+            value = pending.popleft()
+            if id(value) not in self._seen and id(value) not in self._elsewhere:
+                self._seen.add(id(value))
+                pending.extend(held for held in self._enter(value) if _may_change(type(held)))
+                entered += 1
+
+    def _enter(self, value: Any) -> Iterable[Any]:
+        """Note one object, and return those that it holds."""
+        if isinstance(value, nn.Module):
+            self.modules.append(value)
+            return value.children()
+        if isinstance(value, Tensor):
+            if _is_small_and_dense(value):
+                self.tensors.append(value)
+            return ()
+        if isinstance(value, (*CONTAINERS, tuple)):
+            return () if _is_data(value) else self._enter_container(value)
+        attributes = getattr(value, "__dict__", {})
+        slots = [(slot, value) for slot in _slots_of(type(value))]
+        in_slots = [slot_value(*each) for each in slots]
+        if any(
+            issubclass(type(each), _SIGNS_OF_LIFE) for each in (*attributes.values(), *in_slots)
+        ):
+            return ()
+        self.slots += slots
+        if hasattr(value, "__dict__") and not _is_data(attributes):
+            return [*self._enter_container(attributes), *in_slots]
+        return in_slots
+
+    def _enter_container(self, container: Any) -> Iterable[Any]:
+        if not isinstance(container, tuple):
+            self.containers.append(container)
+        items = dict.values(container) if isinstance(container, dict) else container
+        # Some dicts keep each item as an attribute too.
+        return [*items, vars(container)] if getattr(container, "__dict__", None) else items
+
+
+UNSET = object()
+"""The value of an empty slot."""
+
+
+def slot_value(slot: types.MemberDescriptorType, owner: Any) -> Any:
+    """Return what an object holds in a slot, or `UNSET`."""
+    try:
+        return slot.__get__(owner)
+    except AttributeError:
+        return UNSET
+
+
+def _is_data(container: Any) -> bool:
+    return len(container) > (_MOST_SETTINGS if isinstance(container, dict) else LONGEST_SEARCHED)
+
+
+def _is_small_and_dense(tensor: Tensor) -> bool:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        return False
+    return tensor.numel() <= _LARGEST_TENSOR and 0 not in tensor.stride()
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(kind: type) -> list[types.MemberDescriptorType]:
+    bases = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    members = [member for base in bases for member in vars(base).values()]
+    return [member for member in members if isinstance(member, types.MemberDescriptorType)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_change(kind: type) -> bool:
+    """Return whether objects of a class are searched: containers, settings and the user's own."""
+    if kind in (Tensor, nn.Parameter) or issubclass(kind, (nn.Module, tuple, *CONTAINERS)):
+        return True
+    package = str(kind.__module__).partition(".")[0]
+    if package in _OUR_PACKAGES or issubclass(kind, Dataset):
+        return False
+    if dataclasses.is_dataclass(kind) or package == "omegaconf":
+        return not issubclass(kind, type)
+    if issubclass(kind, types.SimpleNamespace | argparse.Namespace):
+        return True
+    bases = [base for base in kind.__mro__ if base.__name__ not in _EMPTY_BASES]
+    if any(base.__name__.endswith(("Config", "ConfigDict")) for base in bases):
+        return True
+    return bool(bases) and not any(map(_is_from_a_library, bases))
+
+
+def _is_from_a_library(kind: type) -> bool:
+    name = str(kind.__module__)
+    if name.partition(".")[0] in (*sys.stdlib_module_names, "torch", "numpy"):
+        return True
+    path = getattr(sys.modules.get(name), "__file__", None) or ""
+    return path.startswith(_LIBRARY_FOLDERS) or "site-packages" in path
