@@ -33,18 +33,18 @@ def never_settling(probe: Probe, before: Rewinder, suspects: set[Place]) -> set[
     forgetful = {place for place, course in moving.items() if course.forgets(enlarged[place])}
     # What is computed from a power iteration's vector is as slow as that is.
     may_be_slow = any(moving[place].turns for place in forgetful)
-    trained = {
-        (path, name)
+    parameters = {
+        (path, name): tensor
         for path, name, tensor in held_tensors(probe.subject.root)
-        if isinstance(tensor, nn.Parameter) and tensor.requires_grad
+        if isinstance(tensor, nn.Parameter)
     }
     for place, course in moving.items():
-        if place in trained and not course.has_unit_length:
+        if place in parameters and not course.is_normalised(parameters[place].requires_grad):
             # A weight may be scaled to a bound. Any other change loses what it has learnt.
             is_allowed = place in forgetful and course.is_rescaled
         else:
             is_allowed = place in forgetful or course.dies_down(tol.SETTLED_PACE_UNFORGOTTEN)
-        is_slow = may_be_slow and course.is_like_a_power_iteration
+        is_slow = may_be_slow and (course.is_like_a_power_iteration or course.is_like_its_norm)
         if not (is_allowed and (is_slow or course.dies_down(tol.SETTLED_PACE))):
             lasting.add(place)
     return lasting
@@ -148,10 +148,14 @@ class _Course:
         """Whether it changes its direction more than its length."""
         return abs(self._size - self._first_size) <= self._whole / 2
 
-    @property
-    def has_unit_length(self) -> bool:
-        """Whether it is normalised, as the vectors are that some code keeps as parameters."""
-        return max(abs(self._first_size - 1), abs(self._size - 1)) <= tol.CREEP_EPS * self._eps
+    def is_normalised(self, is_trained: bool) -> bool:
+        """Return whether it may be a power iteration's vectors, which some keep as parameters.
+
+        One that is trained must have length 1. Another may hold many vectors, and keep any length.
+        """
+        length = 1.0 if is_trained else self._first_size
+        gap = max(abs(self._first_size - length), abs(self._size - length))
+        return gap <= tol.CREEP_EPS * self._eps * length
 
     @property
     def is_rescaled(self) -> bool:
@@ -159,6 +163,12 @@ class _Course:
         gap = (self._last * self._first_size - self._first * self._size).norm()
         reach = max(tol.JITTER, tol.JITTER_EPS * self._eps)
         return bool(gap < reach * self._size * self._first_size)
+
+    @property
+    def is_like_its_norm(self) -> bool:
+        """Whether it changes its length as an estimate of a norm may, while the vector turns."""
+        change = abs(self._size - self._first_size)
+        return not self.turns and change < tol.ESTIMATE_CHANGE * self._first_size
 
     @property
     def is_like_a_power_iteration(self) -> bool:

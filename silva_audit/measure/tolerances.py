@@ -265,6 +265,8 @@ TURNING_LENGTH = 0.05
 TURNING_PACE = 1e-3
 # and moves by less than this share of its length in a call.
 TURNING_CHANGE = 0.1
+# Meanwhile its estimate of the norm, and what is scaled by that, may change by this share.
+ESTIMATE_CHANGE = 0.25
 
 # --- Coupling before the solve ---
 

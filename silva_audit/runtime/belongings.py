@@ -65,7 +65,7 @@ class Belongings:
                         self.containers.append(value)
                 elif isinstance(value, CONTAINERS) and _is_data(value):
                     self.containers.append(value)
-                elif _may_change(type(value)) and not isinstance(value, Tensor):
+                elif _may_change(value) and not isinstance(value, Tensor):
                     self._search(value)
 
     def _search(self, attribute: Any) -> None:
@@ -74,7 +74,7 @@ class Belongings:
             value = pending.popleft()
             if id(value) not in self._seen and id(value) not in self._elsewhere:
                 self._seen.add(id(value))
-                pending.extend(held for held in self._enter(value) if _may_change(type(held)))
+                pending.extend(held for held in self._enter(value) if _may_change(held))
                 entered += 1
 
     def _enter(self, value: Any) -> Iterable[Any]:
@@ -89,7 +89,8 @@ class Belongings:
         if isinstance(value, (*CONTAINERS, tuple)):
             return () if _is_data(value) else self._enter_container(value)
         attributes = getattr(value, "__dict__", {})
-        slots = [(slot, value) for slot in _slots_of(type(value))]
+        kind: type = type(value)
+        slots = [(slot, value) for slot in _slots_of(kind)]
         in_slots = [slot_value(*each) for each in slots]
         if any(
             issubclass(type(each), _SIGNS_OF_LIFE) for each in (*attributes.values(), *in_slots)
@@ -137,8 +138,13 @@ def _slots_of(kind: type) -> list[types.MemberDescriptorType]:
     return [member for member in members if isinstance(member, types.MemberDescriptorType)]
 
 
+def _may_change(value: Any) -> bool:
+    kind: type = type(value)
+    return _is_searched(kind)
+
+
 @functools.lru_cache(maxsize=1024)
-def _may_change(kind: type) -> bool:
+def _is_searched(kind: type) -> bool:
     """Return whether objects of a class are searched: containers, settings and the user's own."""
     if kind in (Tensor, nn.Parameter) or issubclass(kind, (nn.Module, tuple, *CONTAINERS)):
         return True

@@ -113,3 +113,15 @@ def test_spectral_norm_does_not_hide_a_decay_of_its_weight():
     torch.manual_seed(0)
     body = Writing(lambda m: m.layer.weight_orig.data.mul_(0.999), wrap=nn.utils.spectral_norm)
     assert "fail" in status(body)
+
+
+@pytest.mark.parametrize("name", ["one row wiped out", "every seventh call"])
+def test_frozen_weights_are_weights_too(name):
+    torch.manual_seed(0)
+    assert "fail" in status(Writing(LASTING[name]).requires_grad_(False))
+
+
+def test_a_frozen_parameter_may_be_a_power_iterations_vector():
+    torch.manual_seed(0)
+    body = Writing(HARMLESS["its vector is a parameter"]).requires_grad_(False)
+    assert status(body) <= {"pass", "warn"}
