@@ -1,16 +1,17 @@
 """Whether some code runs in train mode just as it does in eval mode.
 
-`train()` only sets each module's `training` flag. Code that never reads one does the same in both
-modes, so it need not be run in both.
+`train()` only sets each module's `training` flag, and training also turns gradients on. Code that
+asks about neither does the same in both modes, so it need not be run in both.
 """
 
 import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import FrameType
-from typing import Any
+from types import FrameType, ModuleType
+from typing import Any, ClassVar
 
+import torch
 from torch import nn
 
 from ..runtime.subject import Subject
@@ -26,10 +27,11 @@ _DROPOUT_RATES: dict[type, str] = {
     **dict.fromkeys((nn.MultiheadAttention, nn.RNN, nn.GRU, nn.LSTM), "dropout"),
 }
 """The layers whose mode only turns dropout on, with the attribute that holds its rate."""
+_ABOUT_GRADIENTS = frozenset(("is_grad_enabled", "requires_grad", "grad_fn"))
 
 
 class ModeReads:
-    """When some module's `training` attribute was first read."""
+    """When some module's `training` attribute, or torch's grad mode, was first read."""
 
     def __init__(self, subject: Subject) -> None:
         self._frozen = set(map(id, subject.frozen))
@@ -37,6 +39,10 @@ class ModeReads:
         """When a read first mattered, on the clock of a pass. At 0, it may bear on any solve."""
         self.chose_a_solver = False
         """Whether a TorchDEQ core read its own mode, which sets its steps and leaves f as it is."""
+        self.asked_about_gradients = False
+        """Whether the user's code may go otherwise with gradients on."""
+        self.may_add_a_loop = False
+        """Whether the user's code read a mode outside the solves that adapters know about."""
 
     @property
     def happened(self) -> bool:
@@ -53,18 +59,50 @@ class ModeReads:
         """Note that some code has read a module's `training`, or the `__dict__` that holds it."""
         if name == "__dict__":
             if is_users(reader.f_code):
-                self._first = 0
+                self._note_users_read(reader)
             return
         rate = _DROPOUT_RATES.get(type(module))
         drops_nothing = rate and getattr(module, rate) == 0 and not is_users(reader.f_code)
         source = reader.f_globals.get("__name__", "")
         if source == _TORCHDEQS_CORES:
             self.chose_a_solver = True
-        elif not drops_nothing and id(module) not in self._frozen:
+        elif id(module) not in self._frozen and is_users(reader.f_code):
+            self._note_users_read(reader)
+        elif id(module) not in self._frozen and not drops_nothing:
             # One of torch's layers only changes what comes after it. Other code may go on solving.
             is_a_layer = source.startswith(_TORCHS_LAYERS)
             recorder = active_recorder()
             self._first = min(self._first, recorder.now if recorder and is_a_layer else 0)
+
+    def note_grad_mode(self, reader: FrameType) -> None:
+        """Note that some code has looked up `torch.is_grad_enabled`."""
+        if is_users(reader.f_code):
+            self._note_users_read(reader)
+
+    def _note_users_read(self, reader: FrameType) -> None:
+        self._first, recorder = 0, active_recorder()
+        self.may_add_a_loop |= recorder is None or not recorder.is_solving
+        # A read of a tensor's `requires_grad` cannot be seen, but the code that makes it names it.
+        self.asked_about_gradients |= not _ABOUT_GRADIENTS.isdisjoint(reader.f_code.co_names)
+
+
+class _WatchedTorch(ModuleType):
+    """The class of the module `torch` while reads are noted.
+
+    A wrapper of the function would outlive the block in whatever is imported or scripted in it.
+    """
+
+    reads: ClassVar[list[ModeReads]] = []
+
+    @property
+    def is_grad_enabled(self) -> Any:
+        for each in self.reads:
+            each.note_grad_mode(sys._getframe(1))
+        return vars(self)["is_grad_enabled"]
+
+    def __getattr__(self, name: str) -> Any:
+        # Without a lookup of its own, Python 3.14 may read a module's dict past the property.
+        return super().__getattribute__(name)
 
 
 def has_plain_modes(subject: Subject) -> bool:
@@ -86,7 +124,7 @@ def has_plain_modes(subject: Subject) -> bool:
 
 @contextmanager
 def noting_mode_reads(subject: Subject) -> Iterator[ModeReads]:
-    """Yield what notes the block's reads of any module's mode."""
+    """Yield what notes the block's reads of any module's mode, and of the grad mode."""
     reads = ModeReads(subject)
     # A watch may search while an audit runs the model.
     outer = nn.Module.__getattribute__
@@ -98,9 +136,13 @@ def noting_mode_reads(subject: Subject) -> Iterator[ModeReads]:
 
     base: Any = nn.Module
     base.__getattribute__ = get_attribute
+    outer_class, torch.__class__ = type(torch), _WatchedTorch
+    _WatchedTorch.reads.append(reads)
     try:
         yield reads
     finally:
+        _WatchedTorch.reads.remove(reads)
+        torch.__class__ = outer_class
         if outer is object.__getattribute__:
             del base.__getattribute__
         else:

@@ -67,6 +67,10 @@ class ForwardPass:
     """Whether it is known that each solve would have the same f in the other mode."""
     solvers_ignore_mode: bool = False
     """Whether, given the same f, each would also take the same steps."""
+    asked_about_gradients: bool = False
+    """Whether it might have gone otherwise with gradients on."""
+    may_add_a_loop: bool = False
+    """Whether the user's code might run a further loop in the other mode."""
     spared_by: Callable[[Sequence[Overwrite]], Spared | None] | None = None
     """Returns what a pass with some of the `overwrites` need not compute."""
     shortcuts: dict[tuple[Key, bool], Shortcut] = field(default_factory=dict)
@@ -109,6 +113,11 @@ class ForwardPass:
             return self.equilibria[other.equilibria.index(equilibrium)]
         return None
 
+    def solves_beyond(self, other: "ForwardPass") -> list[Equilibrium]:
+        """Return the solves of this pass that stand for none of the `other` pass."""
+        twins = {self.counterpart(each, other) for each in other.equilibria}
+        return [each for each in self.equilibria if each not in twins]
+
 
 @dataclass(frozen=True)
 class Runner:
@@ -144,14 +153,23 @@ class Runner:
         return replace(self, attributes={**self.attributes, **values}, _surveys=Surveys())
 
     def capture(
-        self, call: Call, *, train: bool = False, tape: Context | None = None
+        self,
+        call: Call,
+        *,
+        train: bool = False,
+        tape: Context | None = None,
+        grad: bool = False,
+        seeks_new_loops: bool = False,
     ) -> ForwardPass:
-        """Return a forward pass on `call`. With a `tape`, which is open, autograd records it."""
-        # A pass in train mode only looks for the solves that those in eval mode have found.
+        """Return a forward pass on `call`. With a `tape`, which is open, autograd records it.
+
+        `grad` only turns gradients on. Unless it `seeks_new_loops`, a pass in train mode looks for
+        loops only if those in eval mode have found some.
+        """
         is_recorded = self.finds_loops and may_loop(self.subject)
-        is_recorded = is_recorded and (not train or bool(self._loop_places))
+        is_recorded = is_recorded and (not train or seeks_new_loops or bool(self._loop_places))
         with noting_mode_reads(self.subject) as mode_reads:
-            discovery = self._discover(call, train, tape, is_recorded)
+            discovery = self._discover(call, train, grad, tape, is_recorded)
         equilibria = sorted(discovery.equilibria, key=lambda each: (each.nested, each.time))
         loops, ending = list(discovery.loops), None
         if tape is not None:
@@ -179,6 +197,7 @@ class Runner:
             error = _forward_failure(call, discovery.error)
         equilibria = uniquely_named(equilibria)
         loops = with_point_names(loops, equilibria)
+        sees_every_read = has_plain_modes(self.subject)
         return ForwardPass(
             call,
             equilibria,
@@ -188,8 +207,10 @@ class Runner:
             discovery.overwrites,
             ending,
             discovery.early_ends,
-            has_plain_modes(self.subject) and not mode_reads.may_bear_on(discovery.equilibria),
+            sees_every_read and not mode_reads.may_bear_on(discovery.equilibria),
             not mode_reads.chose_a_solver,
+            mode_reads.asked_about_gradients,
+            mode_reads.may_add_a_loop or not sees_every_read,
             discovery.spared_by,
         )
 
@@ -292,7 +313,7 @@ class Runner:
         return done.output
 
     def _discover(
-        self, call: Call, train: bool, tape: Context | None, is_recorded: bool
+        self, call: Call, train: bool, grad: bool, tape: Context | None, is_recorded: bool
     ) -> Discovery:
         """Return the solves of a call, which is made under `no_grad` unless it needs autograd."""
         find: Callable[[Staging], Discovery] = without_recording
@@ -302,7 +323,7 @@ class Runner:
                 self._surveys.discover, shapes=shapes, train=train, max_radius=self.max_radius
             )
         steering = Steering(changes=self.changes)
-        grad = tape is not None or train in self._needs_grad
+        grad = grad or tape is not None or train in self._needs_grad
         discovery = find(partial(self._stage, call, train, grad, tape, steering))
         if discovery.error is not None and not grad and "grad" in str(discovery.error):
             # Such as a forward that registers a backward hook on its state.

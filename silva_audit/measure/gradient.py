@@ -25,8 +25,10 @@ from ..report.evidence import Gradient
 from ..report.point import NOTHING_TO_TRAIN
 from ..runtime.call import tensors_in
 from . import tolerances as tol
+from .autodiff import check_jacobian
 from .coupling import find_layout
 from .family import find_family, has_family
+from .hazards import is_safe_in_any_mode
 from .measurement import Measurement, Records, Unmeasurable
 from .probe import Probe, filled, trusts_autodiff
 from .reruns import Reruns
@@ -43,7 +45,8 @@ def measure_gradient(probe: Probe, records: Records) -> Gradient:
     reruns = probe.require_reruns()
     train_pass = reruns.with_autograd[0].checked()
     for name in ("hazards", "train_hazards"):
-        if name in records and any(each.kind != "settling" for each in records[name].hazards):
+        hazards = records[name].hazards if name in records else []
+        if any(each.kind != "settling" and each.solve is None for each in hazards):
             raise Unmeasurable("f is not a function of the state alone")
     if not trusts_autodiff(records):
         raise Unmeasurable("autodiff gives no exact gradient to compare with")
@@ -51,6 +54,10 @@ def measure_gradient(probe: Probe, records: Records) -> Gradient:
     twin = probe.of(equilibrium)
     if find_layout(twin, {}).layout != probe.equilibrium.layouts.index(probe.layout):
         twin = twin.split(equilibrium.layouts[-1], probe.indices[:1])  # Train mode mixes the rows.
+    if mismatch := _jacobian_mismatch(probe, twin, records):
+        return Gradient(
+            samples=probe.indices, cosine=None, size_ratio=None, jacobian_mismatch=mismatch
+        )
     twin.adopt_finish(probe)
     exact, trained = _both_gradients(twin, has_family(probe, records), reruns)
     size, exact_size = whole_norm(trained), whole_norm(exact)
@@ -73,6 +80,19 @@ GRADIENT = Measurement(
     cost="worst-points",
     runs_model=True,
 )
+
+
+def _jacobian_mismatch(probe: Probe, twin: Probe, records: Records) -> float:
+    """Return how wrong autodiff is in train mode, which would spoil both gradients alike.
+
+    Differences say nothing of an f that a settling buffer still moves.
+    """
+    is_steady = "train_hazards" in records and not records["train_hazards"].hazards
+    if not is_steady or is_safe_in_any_mode(probe):
+        return 0.0
+    # A copy has random numbers of its own.
+    check = check_jacobian(twin.at(twin.returned), records)
+    return max(filter(None, check.mismatch), default=0.0)
 
 
 def _both_gradients(probe: Probe, on_a_family: bool, reruns: Reruns) -> tuple[Tensor, Tensor]:

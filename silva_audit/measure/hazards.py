@@ -1,22 +1,27 @@
 """Whether f is a function of the state alone: no randomness, and no memory.
 
 f is called repeatedly in eval mode and in train mode, while its results, buffers and parameters are
-watched. There are up to 100 calls for each batch, so rarer randomness can be missed. A model
+watched. There are up to 100 calls for each batch, so rarer randomness can be missed. In train mode
+f is tried with gradients off and on, and so is that of any solve that only training runs. A model
 that never reads its mode is tried in one mode only.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial, reduce
 from typing import Annotated, Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..capture.modes import noting_mode_reads
 from ..report.evidence import Hazard
-from ..report.record import Merge, largest
+from ..report.record import UNION, Merge, largest
 from . import tolerances as tol
 from .lineup import are_all_safe, pushed_state
 from .measurement import Measurement, PointFields, Records
 from .memory import find_memory
-from .probe import Probe
+from .probe import Probe, Result
 from .randomness import find_randomness
 from .rewinding import Rewinder
 
@@ -40,16 +45,33 @@ class Hazards(PointFields):
     hazards: Annotated[list[Hazard], Merge(joined_hazards)]
 
 
+class TrainHazards(Hazards):
+    """The hazards in train mode, and how each further solve that was tried there was found."""
+
+    training_solves: Annotated[list[str], UNION] = []
+    untried_loops: Annotated[list[str], UNION] = []
+
+
 def measure_hazards(probe: Probe, records: Records) -> Hazards:
     """Return the hazards of f in eval mode."""
     return Hazards(hazards=probe.shared(_eval_trials).hazards)
 
 
-def measure_train_hazards(probe: Probe, records: Records) -> Hazards:
-    """Return the hazards of f as a pass in train mode solves it."""
+def measure_train_hazards(probe: Probe, records: Records) -> TrainHazards:
+    """Return the hazards of f in train mode, and those of the solves `only_in_training`."""
     if is_safe_in_any_mode(probe):
-        return Hazards(hazards=[])
-    return Hazards(hazards=_find_hazards(in_train_mode(probe), "train"))
+        return TrainHazards(hazards=[])
+    hazards, origins = _train_trials(in_train_mode(probe)), []
+    for further in only_in_training(probe):
+        origins.append(further.equilibrium.origin)
+        found = [each.model_copy(update={"solve": origins[-1]}) for each in _train_trials(further)]
+        hazards = joined_hazards(hazards, found)
+    untried = probe.require_reruns().untried_loops if _is_first(probe) else []
+    return TrainHazards(
+        hazards=hazards,
+        training_solves=list(dict.fromkeys(origins)),
+        untried_loops=list(dict.fromkeys(filter(None, untried))),
+    )
 
 
 def _line_up(probe: Probe) -> None:
@@ -82,6 +104,38 @@ def in_train_mode(probe: Probe) -> Probe:
     """Return the probe of the same solve as a pass in train mode runs it."""
     reruns = probe.require_reruns()
     return probe.of(reruns.in_training(probe.equilibrium, reruns.in_train_mode))
+
+
+def only_in_training(probe: Probe) -> Iterator[Probe]:
+    """Yield a probe of each solve that only training runs, ready for use.
+
+    Such a solve is no point of the report, so the first point alone answers for it.
+    """
+    for solve in probe.require_reruns().only_in_training if _is_first(probe) else ():
+        solve.bindings.restore()
+        yield probe.of(solve)
+
+
+def _is_first(probe: Probe) -> bool:
+    return probe.equilibrium is probe.require_reruns().original.equilibria[0]
+
+
+def in_both_grad_modes(probe: Probe, work: Callable[[Probe], Result]) -> list[Result]:
+    """Return what `work` finds with gradients off and on. A solver in training may do either."""
+
+    def with_gradients(z: Tensor) -> Tensor:
+        with torch.enable_grad():
+            return probe.f(z.detach().requires_grad_().clone()).detach()
+
+    results = [work(probe)]
+    probe.equilibrium.bindings.restore()
+    with suppress(RuntimeError):  # If autograd refuses this f, training cannot call it so either.
+        results.append(work(probe.at(probe.returned, with_gradients)))
+    return results
+
+
+def _train_trials(probe: Probe) -> list[Hazard]:
+    return reduce(joined_hazards, in_both_grad_modes(probe, partial(_find_hazards, mode="train")))
 
 
 class _Trials(NamedTuple):

@@ -29,6 +29,7 @@ from .repulsion import REPULSION
 from .residual import FINITE, RESIDUAL
 from .restarts import RESTARTS
 from .small_entries import SMALL_ENTRIES, UNFINISHED_ENTRIES
+from .train_finite import TRAIN_FINITE
 from .train_solve import TRAIN_SOLVE
 from .trajectory.paths import PATHS
 from .trajectory.regimes import REGIMES
@@ -63,6 +64,7 @@ OWN_MEASUREMENTS = (
     DRIFT,
     BATCH_MATES,
     TRAIN_HAZARDS,
+    TRAIN_FINITE,
     GRADIENT,
     UNREACHED,
     TRAIN_SOLVE,

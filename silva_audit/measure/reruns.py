@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -86,16 +86,49 @@ class Reruns:
 
     @cached_property
     def in_train_mode(self) -> ForwardPass:
-        """A pass in train mode. It may have failed after the solves, for want of labels."""
+        """A pass in train mode. It may have failed after the solves, for want of labels.
+
+        Gradients are on if the model asks about them, and their graph fits into memory.
+        """
         call = self.original.call
         if self.rows == 1:  # BatchNorm refuses to train on one row.
             call = call.take(torch.zeros(2, dtype=torch.int64, device="cpu"))
-        return self.runner.capture(call, train=True)
+        capture = partial(
+            self.runner.capture, call, train=True, seeks_new_loops=self.original.may_add_a_loop
+        )
+        plain = capture()
+        if not plain.asked_about_gradients or not self._can_unroll:
+            return plain
+        with_gradients = capture(grad=True)
+        return plain if with_gradients.error and not plain.error else with_gradients
+
+    @cached_property
+    def only_in_training(self) -> list[Equilibrium]:
+        """The solves of `in_train_mode` that eval mode lacks.
+
+        A loop without weights is left out, as it is more likely a routine such as an augmentation.
+        """
+        solves = self.in_train_mode.solves_beyond(self.original)
+        return [each for each in solves if each.has_derived_weights or not each.place]
+
+    @cached_property
+    def untried_loops(self) -> list[str]:
+        """The places of the loops that may be solves `only_in_training`, and are not among them."""
+        known = {loop.place for loop in self.original.loops}
+        known |= {each.place for each in self.only_in_training}
+        left_out = {each.place for each in self.in_train_mode.solves_beyond(self.original)}
+        return [
+            loop.place
+            for loop in self.in_train_mode.loops
+            if loop.place not in known and (loop.outcome == "undecided" or loop.place in left_out)
+        ]
 
     @cached_property
     def with_autograd(self) -> tuple[ForwardPass, Tape]:
         """A pass in train mode that autograd has recorded, and what it used."""
-        self._require_memory()
+        if not self._can_unroll:
+            needed = self._unrolled_mib
+            raise Unmeasurable(f"unrolling needs about {needed:.0f} MiB; raise memory-mib")
         equilibria = self.original.equilibria
         tape = Tape({shape for equilibrium in equilibria for shape in equilibrium.packing.shapes})
         return self.runner.capture(self.original.call, train=True, tape=tape), tape
@@ -113,15 +146,18 @@ class Reruns:
         twin.bindings.restore()
         return twin
 
-    def _require_memory(self) -> None:
+    @property
+    def _can_unroll(self) -> bool:
+        return self._unrolled_mib <= tol.UNROLLED_MEMORY_FACTOR * self.memory_mib
+
+    @property
+    def _unrolled_mib(self) -> float:
         needed = 0
         for equilibrium in self.original.equilibria:
             if equilibrium.solver.backward in (None, "unrolled"):
                 iterations = equilibrium.solver.iterations or tol.UNROLLED_ITERATIONS
                 needed += tol.UNROLLED_COPIES * equilibrium.z.nbytes * iterations
-        needed_mib = needed / 2**20
-        if needed_mib > tol.UNROLLED_MEMORY_FACTOR * self.memory_mib:
-            raise Unmeasurable(f"unrolling needs about {needed_mib:.0f} MiB; raise memory-mib")
+        return needed / 2**20
 
 
 def _image(equilibrium: Equilibrium) -> Tensor | None:

@@ -64,7 +64,10 @@ def _measured(digest: Digest) -> Iterator[Fact]:
         changed = f"; changes {listed(hazard.changed, 4)}" if hazard.changed else ""
         size = f"; f moves by {number(hazard.size)}" if hazard.size else ""
         modes = " and ".join(hazard.modes)
-        yield Fact(f"{what[hazard.kind]} in f", f"{where or 'f'}, in {modes} mode{changed}{size}")
+        of = "a solve that only training runs" if hazard.solve else "f"
+        yield Fact(
+            f"{what[hazard.kind]} in {of}", f"{where or 'f'}, in {modes} mode{changed}{size}"
+        )
     if check := point.jacobian_check:
         known = [value for value in check.mismatch if value is not None]
         value = _most(known) if any(known) or not known else "none beyond rounding"

@@ -41,7 +41,8 @@ class Hazard(Record):
     """A way in which f is not a function of the state alone.
 
     `size` is the relative change of f between two calls. "settling" is a buffer that tends to a
-    value which does not depend on the state, as in spectral normalisation.
+    value which does not depend on the state, as in spectral normalisation. If the hazard is
+    of another solve, which only training runs, `solve` says how that was found.
     """
 
     kind: Literal["random", "stateful", "settling"]
@@ -50,6 +51,7 @@ class Hazard(Record):
     module: str | None
     changed: list[str] = []
     size: Number = None
+    solve: str | None = None
 
 
 class JacobianCheck(Record):
@@ -196,6 +198,8 @@ class Gradient(Evidence):
     without_gradient: list[str] = []
     raised: str | None = None
     """The exception of a backward pass from the outputs."""
+    jacobian_mismatch: Number = None
+    """Autodiff's relative error in train mode. If it has one, no exact gradient is known."""
 
     def merged(self, later: Self) -> Self:
         """Return the record with the worse gradient, and the samples of both."""
@@ -205,10 +209,14 @@ class Gradient(Evidence):
         }
         return max(self, later, key=Gradient._severity).model_copy(update=both)
 
-    def _severity(self) -> tuple[bool, float]:
+    def _severity(self) -> tuple[float, bool, float]:
         cosine, size = self.cosine or 0.0, self.size_ratio or 0.0
         squared_relative_error = 1 + size**2 - 2 * size * cosine
-        return self.backward_converged is False, squared_relative_error
+        return (
+            self.jacobian_mismatch or 0.0,
+            self.backward_converged is False,
+            squared_relative_error,
+        )
 
 
 class Growth(Evidence):

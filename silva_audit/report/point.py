@@ -167,6 +167,12 @@ class Point(Record):
 
     padding: Padding | None = None
     hazards: list[Hazard] = []
+    training_solves: list[str] = []
+    """How each further solve that only training runs was found. The first point lists them."""
+    untried_loops: list[str] = []
+    """The place of each loop that only training runs, and that may be a solve but was not tried."""
+    broken_in_training: list[int] = []
+    """The samples whose z or f(z) has NaN or Inf in train mode."""
     jacobian_check: JacobianCheck | None = None
     coupling: Coupling | None = None
     jumps: Jumps | None = None

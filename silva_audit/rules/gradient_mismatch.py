@@ -30,6 +30,12 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
                 if unconverged(point, settings).intersection(gradient.samples)
                 else "Use implicit differentiation, or backpropagate through more steps."
             )
+    if gradient.jacobian_mismatch:
+        sentences.append(
+            "In train mode, autodiff's Jacobian of f is off from central differences by "
+            f"{number(gradient.jacobian_mismatch)} (relative), so the gradient is not that of f."
+        )
+        remedies.append("Look in f for a detach, no_grad or custom backward that training adds.")
     if gradient.raised:
         sentences.append(f"A backward pass from the outputs raises {sentence(gradient.raised)}")
         remedies.append("Mend the backward pass: the model cannot be trained as it stands.")
@@ -71,7 +77,8 @@ RULE = Rule(
     formula=f"the cosine between them is below {tol.LEAST_COSINE}, or one is more than "
     f"{tol.LARGEST_SIZE_RATIO:g} times the size of the other. It also warns if the backward solve "
     "leaves a residual above 1e-3, the gradient is not finite, the backward pass raises an "
-    "error, or a trainable parameter gets no gradient.",
+    "error, a trainable parameter gets no gradient, or autodiff gives a wrong Jacobian of `f` in "
+    "train mode only.",
     causes=(
         "The gradient runs through only a few steps, as a phantom gradient does, and the radius "
         "is near 1.",

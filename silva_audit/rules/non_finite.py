@@ -13,13 +13,36 @@ def judge(point: Point, settings: Settings) -> list[Finding]:
     broken = {i: 0.0 for i, finite in enumerate(point.finite) if not finite}
     checked = len(point.finite)
     if not broken:
-        return [finding("pass", "Every state is finite.", checked=checked)]
+        mode = " in eval mode" if point.broken_in_training else ""
+        return [finding("pass", f"Every state is finite{mode}.", checked=checked)]
     text = "The state z, or f(z), has NaN or Inf in {samples}."
     remedy = Remedy("Check those samples' inputs, the weights, and f for an overflow.")
     if breakdown := point.breakdown:
         text += f" {_story(breakdown)}"
         remedy = _remedy(point, breakdown)
     return [blame("fail", broken, checked, text, remedy=remedy, value=None)]
+
+
+def judge_beyond_the_solver(case: Case) -> list[Finding]:
+    """Return the failures that the search for solver settings, which sees eval mode, leaves out."""
+    broken = [each for each in case.points if each.broken_in_training and all(each.finite)]
+    return [*map(_in_training, broken), *judge_predictions(case)]
+
+
+def _in_training(point: Point) -> Finding:
+    text = (
+        "In train mode the state z, or f(z), has NaN or Inf in {samples}. In eval mode every state "
+        "is finite."
+    )
+    if point.training_solves:
+        text += f" That covers what only training runs: {'; '.join(point.training_solves)}."
+    remedy = (
+        "Check what the model does only in training, such as a division by a batch's statistics, "
+        "a norm after dropout, or a solve that dropout makes overflow."
+    )
+    broken = dict.fromkeys(point.broken_in_training, 0.0)
+    checked = len(point.finite)
+    return blame("fail", broken, checked, text, remedy=remedy, value=None, point=point.name)
 
 
 def judge_predictions(case: Case) -> list[Finding]:
@@ -80,8 +103,8 @@ RULE = Rule(
     "finding names the step at which that first happened, and the operation and line that caused "
     "it. The other samples are still measured. NaN or Inf in the model's predictions fails too, "
     "even if the states are finite.",
-    formula="an entry of `z` or `f(z)` is not finite, or a prediction outside the padding is NaN "
-    "or +Inf. A logit of -Inf is allowed.",
+    formula="an entry of `z` or `f(z)` is not finite, in eval or in train mode, or a prediction "
+    "outside the padding is NaN or +Inf. A logit of -Inf is allowed.",
     causes=(
         "NaN or Inf in the inputs or the weights.",
         "An unstable solve that overflowed, which happens soonest in float16.",
@@ -90,6 +113,6 @@ RULE = Rule(
     cures=("Clean the inputs.", "Lower `alpha`, or bound the state with tanh or a normalisation."),
     needs=("finite", "breakdown"),
     judge_point=judge,
-    judge_model=judge_predictions,
-    applies=lambda case: bool(judge_predictions(case)),
+    judge_model=judge_beyond_the_solver,
+    applies=lambda case: bool(judge_beyond_the_solver(case)),
 )

@@ -5,7 +5,7 @@ from ..report.evidence import Hazard
 from ..report.point import Point
 from ..report.wording import number
 from ..settings import Settings
-from .findings import Remedy, finding
+from .findings import Remedy, finding, nothing_to_judge
 from .rule import Rule
 
 HAZARD_MEASUREMENTS = ("hazards", "train_hazards")
@@ -13,19 +13,31 @@ HAZARD_MEASUREMENTS = ("hazards", "train_hazards")
 
 def culprit(hazard: Hazard) -> str:
     """Return the module to blame, for the start of a sentence."""
-    if hazard.module is None:
-        return "The transition"
-    return f"{hazard.where} ({hazard.module})" if hazard.where else hazard.module
+    name = f"{hazard.where} ({hazard.module})" if hazard.where else hazard.module
+    if hazard.solve:
+        name = name if hazard.module else "the transition"
+        return f"In a further solve that only training runs ({hazard.solve}), {name}"
+    return name if name and hazard.module else "The transition"
 
 
 def judge(point: Point, settings: Settings) -> list[Finding]:
     """Return a failure for each module that makes f random."""
     hazards = [hazard for hazard in point.hazards if hazard.kind == "random"]
     agreement = "Repeated calls of f agree, in eval and in train mode."
+    if point.training_solves:
+        agreement += f" So they do in what only training runs: {'; '.join(point.training_solves)}."
     if settings.expect == "fixed-depth":  # Only a search for a fixed point minds Dropout.
         hazards = [hazard for hazard in hazards if "eval" in hazard.modes]
         agreement = "Repeated calls of f agree in eval mode."
-    return [_failure(hazard) for hazard in hazards] or [finding("pass", agreement)]
+    findings = [_failure(hazard) for hazard in hazards] or [finding("pass", agreement)]
+    return findings + [_untried(place) for place in point.untried_loops]
+
+
+def _untried(place: str) -> Finding:
+    return nothing_to_judge(
+        f"The loop at {place} runs only in train mode, and was not tried.",
+        "If it solves z = f(z), add this line after the loop: silva_audit.mark(f, z0, z).",
+    )
 
 
 def _failure(hazard: Hazard) -> Finding:
@@ -55,7 +67,8 @@ RULE = Rule(
     meaning="`f` draws random numbers at every call, so each step aims at a different fixed "
     "point. The rule judges what `f` does, and not which modules it holds. Dropout passes if it "
     "is in the head, has `p=0`, or keeps one mask for the whole solve.",
-    formula="two calls of `f` on one state differ, in eval or in train mode. At a fixed depth, "
+    formula="two calls of `f` on one state differ, in eval or in train mode, which is tried "
+    "with gradients off and on. A solve that only training runs counts too. At a fixed depth, "
     "only eval mode counts.",
     causes=("`f` holds `nn.Dropout`, `F.dropout`, attention dropout, stochastic depth or noise.",),
     cures=(

@@ -12,6 +12,7 @@ from silva_audit import Evidence, Measurement, Merge, Settings, audit
 from silva_audit.engine.readings import Readings, ReadingsSoFar
 from silva_audit.measure import registry
 from silva_audit.measure.measurement import PointFields
+from silva_audit.measure.train_finite import TRAIN_FINITE
 from silva_audit.rules.registry import all_rules
 from tests.audit.reading import finding, sound
 
@@ -63,6 +64,9 @@ def test_every_measurement_but_those_that_only_describe_is_needed_by_a_rule():
     needs = {name for rule in all_rules().values() for name in rule.needs}
     unneeded = {name for name in BY_NAME if not any(depends_on(need, name) for need in needs)}
     trajectory = {"regimes", "settling", "paths"}
+    # `non-finite` reads this one, but a need would have each trial of a solver take it again.
+    assert TRAIN_FINITE.always
+    unneeded.remove("train_finite")
     assert unneeded == {"jacobian_norm", "terms", "contraction_bound", "branches"} | trajectory
     assert all(rule.needs for rule in all_rules().values() if rule.judge_point)
 
