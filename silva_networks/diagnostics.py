@@ -9,6 +9,7 @@ from .field import Map
 from .jacobian import Jacobian, call_with_graph, plain_attention
 from .krylov import MEMORY, Gauge, extents
 from .krylov.tolerances import DEFAULT_RTOL
+from .precision import without_autocast
 from .samples import Leading
 
 
@@ -64,15 +65,16 @@ def spectrum(
     samples = Leading(z.shape, batch_dims)
     with torch.inference_mode(False):
         jacobian = Jacobian(f, z)
-        measured = extents(
-            jacobian.product,
-            jacobian.z,
-            samples if jacobian.separates(samples) else Leading(z.shape, 0),
-            [Gauge(alpha, rtol)],
-            precision=jacobian.precision,
-            memory=memory,
-            seed=seed,
-        )
+        with without_autocast(z):
+            measured = extents(
+                jacobian.product,
+                jacobian.z,
+                samples if jacobian.separates(samples) else Leading(z.shape, 0),
+                [Gauge(alpha, rtol)],
+                precision=jacobian.precision,
+                memory=memory,
+                seed=seed,
+            )
     shape = z.shape[:batch_dims] if batch_dims else (1,)
     radius, error, converged = (
         part[0].expand(samples.count).reshape(shape)

@@ -40,6 +40,12 @@ def with_direct_calls(field: Field) -> Field:
     return type(field)(field.encoder, stimulus, activation, branches, outer)
 
 
+def ends_in_a_stage(field: Field) -> bool:
+    """Return whether the last thing that a transition calls is plain enough to have a stage."""
+    calls = list(_direct_calls(field.outer[-1].call, False)) if field.outer else []
+    return bool(calls) and isinstance(calls[-1], stages.Stage)
+
+
 def _direct_calls(call: Any, is_large: bool) -> Iterator[Map]:
     """Yield the calls that `call` makes, in order, and in place of each plain one its stage."""
     kind = type(call)

@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_map_only
 
 from . import tolerances
 from .field import Map
+from .precision import autocast_dtype
+from .results import keeping_results
 from .samples import Leading, Samples
 
 Route = Literal["func", "autograd", "differences"]
@@ -77,7 +79,8 @@ class Jacobian:
         route: Route | Literal["auto"] = "auto",
         samples: Samples | None = None,
     ) -> None:
-        self._given_f = f
+        self._given_f = keeping_results(f)
+        self._autocast_dtype = autocast_dtype(z)
         self._samples = samples or Leading(z.shape, 0)
         self._jvp: Map | None = None
         self.products = 0
@@ -101,7 +104,7 @@ class Jacobian:
     @property
     def precision(self) -> float:
         """The relative error of a product."""
-        eps = torch.finfo(self.z.dtype).eps
+        eps = torch.finfo(self._autocast_dtype or self.z.dtype).eps
         return eps / difference_step(self.z.dtype) if self.route == "differences" else eps
 
     def vjp(self, u: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from .results import kept
 from .samples import Grouped, Leading, Samples
 
 
@@ -49,6 +50,11 @@ class Packing:
     def pack(self, state: Any) -> Tensor:
         """Return a state as one tensor of `shape`. Its parts must have `shapes`."""
         return self.pack_parts([state] if isinstance(state, Tensor) else tree_leaves(state))
+
+    def pack_result(self, state: Any) -> Tensor:
+        """Return what `pack` does, for a result of f, which f's next call may overwrite."""
+        z = self.pack(state)
+        return kept(z) if self.native else z
 
     def unpack(self, z: Tensor) -> Any:
         """Return the state that packs to z. Unless it is native, it shares no memory with z."""

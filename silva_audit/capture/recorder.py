@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from silva_networks.field import Map
 from silva_networks.packing import Packing
+from silva_networks.results import has_new_results
 from silva_networks.samples import Samples
 from silva_networks.solvers import Update, observing
 from silva_networks.solvers.updates import update_rule
@@ -327,4 +328,5 @@ def unheard() -> Iterator[None]:
 
 def packed(function: Callable[[Any], Any], packing: Packing) -> Map:
     """Return a map on structured states as a map on packed ones. It may overwrite its argument."""
-    return lambda z: packing.pack(function(packing.unpack(z.clone())))
+    pack = packing.pack if has_new_results(function) else packing.pack_result
+    return lambda z: pack(function(packing.unpack(z.clone())))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,17 +13,17 @@ from silva_networks.packing import is_inexact
 
 from ..errors import AuditError, describe
 from ..report.loops import STEERS, ConsideredLoop
-from ..runtime.call import Call
+from ..runtime.call import Call, copied
 from ..runtime.isolation import own_randomness
 from ..runtime.snapshot import Bindings, taking_turns
 from ..runtime.subject import Subject
 from .adapter import Adapter, blaming
 from .dataflow.discovery import Discovery, Surveys, discover, without_recording
-from .dataflow.early_ends import EarlyEnds
 from .dataflow.memory import rewritten_buffer
 from .dataflow.passes import Pass, Stage, Staging, plain_pass, recorded_pass, steered_pass
 from .dataflow.steering import Overwrite, Spared, Steerer
 from .equilibrium import Equilibrium, Key
+from .forward_pass import ForwardPass
 from .modes import has_plain_modes, noting_mode_reads
 from .names import uniquely_named, with_point_names
 from .own_code import definition_place, may_loop
@@ -37,86 +37,6 @@ _OUT_OF_SIGHT = (
     "a tensor is computed from the inputs out of sight, in another thread or outside torch, and a "
     "solve may be hidden there"
 )
-
-
-class Writing(NamedTuple):
-    """The tensors of a loop to overwrite, with what, and what they hold in the pass as it ran."""
-
-    overwrites: Sequence[Overwrite]
-    state: Tensor
-    own: Tensor
-    from_previous: bool
-
-
-@dataclass(frozen=True)
-class ForwardPass:
-    """One run of the model on `call`, and its equilibria in solve order."""
-
-    call: Call
-    equilibria: Sequence[Equilibrium]
-    output: Any
-    error: AuditError | None
-    """Why the pass ended early. The solves up to that moment are still there."""
-    loops: Sequence[ConsideredLoop]
-    overwrites: Mapping[Key, Sequence[Overwrite]]
-    ending: Bindings | None = None
-    """How a pass that autograd recorded left the model, which its backward hooks rely on."""
-    early_ends: Mapping[str, EarlyEnds] = field(default_factory=dict)
-    """How to end each loop whose step changes after fewer rounds, by its place."""
-    transitions_ignore_mode: bool = False
-    """Whether it is known that each solve would have the same f in the other mode."""
-    solvers_ignore_mode: bool = False
-    """Whether, given the same f, each would also take the same steps."""
-    asked_about_gradients: bool = False
-    """Whether it might have gone otherwise with gradients on."""
-    may_add_a_loop: bool = False
-    """Whether the user's code might run a further loop in the other mode."""
-    spared_by: Callable[[Sequence[Overwrite]], Spared | None] | None = None
-    """Returns what a pass with some of the `overwrites` need not compute."""
-    shortcuts: dict[tuple[Key, bool], Shortcut] = field(default_factory=dict)
-    """What `Runner.steered_output` has recorded of this pass, to spare it further ones."""
-    shared: dict[object, Any] = field(default_factory=dict)
-    """What a measurement keeps for all the points of this pass."""
-    skipped_results: dict[Key, Any] = field(default_factory=dict)
-    """The `Steering.results` that its steered passes share."""
-
-    def checked(self) -> "ForwardPass":
-        """Return this pass, or raise its error."""
-        if self.error:
-            raise self.error
-        return self
-
-    def writing(self, equilibrium: Equilibrium, state: Tensor, previous: Tensor | None) -> Writing:
-        """Return how to make a solve end on `state`, which comes one step after `previous`."""
-        overwrites, own = self.overwrites.get(equilibrium.key, ()), equilibrium.z
-        from_previous = previous is not None and _can_redo_last_round(equilibrium, overwrites)
-        if previous is not None and from_previous and equilibrium.trace.last_call:
-            overwrites = [each for each in overwrites if each.is_read]
-            state, own = previous, equilibrium.trace.last_call[0]
-        return Writing(overwrites, state, own, from_previous)
-
-    def counterpart(self, equilibrium: Equilibrium, other: "ForwardPass") -> Equilibrium | None:
-        """Return the solve of this pass that stands for an equilibrium of the `other` pass.
-
-        A loop goes by its place, since train mode may give it another f and so another name.
-        """
-
-        def alike(equilibria: Sequence[Equilibrium]) -> list[Equilibrium]:
-            if equilibrium.place:
-                return [each for each in equilibria if each.place == equilibrium.place]
-            return [each for each in equilibria if each.name == equilibrium.name]
-
-        twins, position = alike(self.equilibria), alike(other.equilibria).index(equilibrium)
-        if position < len(twins):
-            return twins[position]
-        if len(self.equilibria) == len(other.equilibria):
-            return self.equilibria[other.equilibria.index(equilibrium)]
-        return None
-
-    def solves_beyond(self, other: "ForwardPass") -> list[Equilibrium]:
-        """Return the solves of this pass that stand for none of the `other` pass."""
-        twins = {self.counterpart(each, other) for each in other.equilibria}
-        return [each for each in self.equilibria if each not in twins]
 
 
 @dataclass(frozen=True)
@@ -201,7 +121,7 @@ class Runner:
         return ForwardPass(
             call,
             equilibria,
-            discovery.output,
+            copied(discovery.output) if tape is None else discovery.output,
             error,
             loops,
             discovery.overwrites,
@@ -266,9 +186,8 @@ class Runner:
             done = steered_pass(staging, Steerer(overwrites, parts, write, spared))
         else:
             done = plain_pass(staging)
-        if done.error is not None:
-            raise _forward_failure(like.call, done.error)
-        return done.output
+        output = _output_of(done, like.call)
+        return output if tail else copied(output)  # A tail's replays write into the original.
 
     def amended_output(
         self,
@@ -293,9 +212,7 @@ class Runner:
         grad = False in self._needs_grad
         staging = partial(self._stage, call, False, grad, None, steering)
         done = steered_pass(staging, steerer) if steerer else plain_pass(staging)
-        if done.error is not None:
-            raise _forward_failure(call, done.error)
-        return done.output
+        return copied(_output_of(done, call))
 
     def output_after(self, like: ForwardPass, place: str, rounds: int) -> Any:
         """Return the output of the eval pass `like`, had the loop at `place` run fewer rounds.
@@ -305,12 +222,10 @@ class Runner:
         steering = Steering(changes=self.changes)
         staging = partial(self._stage, like.call, False, False in self._needs_grad, None, steering)
         steerer = like.early_ends[place].steerer(rounds)
-        done = steered_pass(staging, steerer)
-        if done.error is not None:
-            raise _forward_failure(like.call, done.error)
+        output = _output_of(steered_pass(staging, steerer), like.call)
         if steerer.missing:
             raise AuditError(f"the loop at {place} does not run the same way twice")
-        return done.output
+        return copied(output)
 
     def _discover(
         self, call: Call, train: bool, grad: bool, tape: Context | None, is_recorded: bool
@@ -416,18 +331,18 @@ def _steered_from_outside(discovery: Discovery) -> list[ConsideredLoop]:
     return [ConsideredLoop(place=place, outcome="undecided", reason=STEERS)] if place else []
 
 
-def _can_redo_last_round(equilibrium: Equilibrium, overwrites: Sequence[Overwrite]) -> bool:
-    """Return whether a loop's last round can be handed a whole state, and will then be the last."""
-    call, parts = equilibrium.loop_call, {each.part for each in overwrites if each.is_read}
-    has_all_parts = len(parts) == len(equilibrium.packing.shapes)
-    return call is not None and not call.has_stop_test and has_all_parts
-
-
 def _is_skippable(solve: Equilibrium, steered: Equilibrium) -> bool:
     """Return whether a solve comes before a steered one, and may be handed its own result."""
     keeps_iterates = solve.config is not None and bool(solve.config.indexing)
     is_earlier = not solve.nested and solve.time < steered.time
     return is_earlier and solve.own_solver is not None and not keeps_iterates
+
+
+def _output_of(done: Pass, call: Call) -> Any:
+    """Return the output of a pass, or raise what ended it early."""
+    if done.error is not None:
+        raise _forward_failure(call, done.error)
+    return done.output
 
 
 def _forward_failure(call: Call, cause: BaseException) -> AuditError:

@@ -16,7 +16,7 @@ from torch import Tensor
 from silva_networks.packing import Packing, is_inexact
 
 from ..errors import AuditError
-from ..runtime.call import Call, tensors_in
+from ..runtime.call import copied, tensors_in
 from .dataflow.operators import map_tensors, operator_of, results_of, split_arguments
 from .dataflow.passes import Exports
 from .dataflow.recording import DispatchMode
@@ -92,7 +92,7 @@ class Tail(DispatchMode):
                     step()
         except (_AnotherCourse, RuntimeError):  # Some kinds of tensor cannot be copied in place.
             return None
-        return _copied(self.output)
+        return copied(self.output)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -163,7 +163,7 @@ class Shortcut:
         """Return a real pass's output, and whether it is the model's own or leads back to that."""
         tail = Tail(self._unpack(state))
         tail.output = run(state, tail, spared)
-        output = _copied(tail.output)
+        output = copied(tail.output)
         if _is_alike(output, self._own_output):
             return output, True
         again = tail.replayed(self._unpack(self._own_state))
@@ -185,8 +185,3 @@ def _is_close(a: Tensor, b: Tensor) -> bool:
         return torch.equal(a, b)
     rounding = torch.finfo(b.dtype).eps * b.abs().nan_to_num(0, 0, 0).max().item()
     return torch.allclose(a, b, rtol=0, atol=REPLAYED_OUTPUT_EPS * rounding, equal_nan=True)
-
-
-def _copied(output: Any) -> Any:
-    """Return a model's output with copies of its tensors."""
-    return Call((output,)).map(lambda tensor: tensor.detach().clone()).args[0]

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ..capture.equilibrium import Equilibrium
+from ..capture.forward_pass import ForwardPass
 from ..capture.layouts import Layout
-from ..capture.runner import ForwardPass, Runner
+from ..capture.runner import Runner
 from ..measure.coupling import layout_of
 from ..measure.padding import check_padding, padded_entries
 from ..measure.probe import Probe, filled

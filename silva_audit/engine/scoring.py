@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from ..answers import Answers, Metric, Scorer, broken_rows
 from ..answers.custom import labels_like
 from ..answers.matching import Example, NoLabels
-from ..capture.runner import ForwardPass, Runner
+from ..capture.forward_pass import ForwardPass
+from ..capture.runner import Runner
 from ..errors import AuditError
 from ..report.quality import BrokenPredictions, Quality, Score, total_score
 from ..runtime.call import Call

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..answers import Scorer
-from ..capture.runner import ForwardPass, Runner
+from ..capture.forward_pass import ForwardPass
+from ..capture.runner import Runner
 from ..errors import AuditError
 from ..measure.depth.early_ends import EarlyEndScores
 from ..report.loops import ConsideredLoop

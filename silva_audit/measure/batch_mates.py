@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..capture.runner import ForwardPass
+from ..capture.forward_pass import ForwardPass
 from ..report.evidence import Coupling
 from ..report.point import NO_BATCH_MATES
 from . import tolerances as tol

@@ -30,8 +30,9 @@ from silva_networks.solvers.stopping import rounding_floor
 
 from ..capture.dataflow.steering import Overwrite, Steerer
 from ..capture.equilibrium import Equilibrium, Key
+from ..capture.forward_pass import ForwardPass, Writing
 from ..capture.loop_solvers.tolerances import SAME_STATE
-from ..capture.runner import ForwardPass, Runner, Writing
+from ..capture.runner import Runner
 from ..errors import AuditError
 from ..runtime.call import Call, tensors_in
 from . import tolerances as tol

@@ -20,7 +20,7 @@ from silva_networks.solvers.backward import graph_nodes
 from silva_networks.solvers.stopping import whole_norm
 
 from ..capture.equilibrium import Equilibrium
-from ..capture.runner import ForwardPass
+from ..capture.forward_pass import ForwardPass
 from ..report.evidence import Gradient
 from ..report.point import NOTHING_TO_TRAIN
 from ..runtime.call import tensors_in

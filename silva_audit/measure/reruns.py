@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..capture.equilibrium import Equilibrium
-from ..capture.runner import ForwardPass, Runner
+from ..capture.forward_pass import ForwardPass
+from ..capture.runner import Runner
 from ..runtime.autocast import with_inner_autocast
 from . import tolerances as tol
 from .blame import relative_gap

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import torch
 
-from ..capture.runner import ForwardPass
+from ..capture.forward_pass import ForwardPass
 from ..errors import describe
 from ..report.record import FIRST, UNION, Evidence
 from ..runtime.call import tensors_in

@@ -112,3 +112,8 @@ def holds_graph(tensors: list[Tensor]) -> bool:
         return is_edge_list(tensor)
 
     return any(t.layout != torch.strided for t in tensors) or any(map(lists_edges, tensors[1:]))
+
+
+def copied(output: Any) -> Any:
+    """Return a model's output with copies of its tensors, which a later call may overwrite."""
+    return Call((output,)).map(lambda tensor: tensor.detach().clone()).args[0]

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ..field import Map
-from ..precision import widened
+from ..precision import inside_autocast, widened, without_autocast
+from ..results import keeping_results
 from ..samples import Leading, Samples, row_norms
 from . import tolerances
 from .arnoldi import Arnoldi, Operator
@@ -71,7 +72,9 @@ def gmres(
     size = row_norms(b.detach().flatten()).item()
     unit = size + relative_eps if stop_mode == "relative" else 1.0
     rtol = tol * unit / size if size else tol
-    result = _solve(matvec, b, Leading(b.shape, 0), rtol, max_iter, max_iter, MEMORY, shifted=False)
+    product, whole = inside_autocast(keeping_results(matvec), b), Leading(b.shape, 0)
+    with without_autocast(b):
+        result = _solve(product, b, whole, rtol, max_iter, max_iter, MEMORY, shifted=False)
     result.residuals = [residual / unit for residual in result.residuals]
     return result
 

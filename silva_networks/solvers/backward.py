@@ -16,6 +16,8 @@ from torch import Tensor
 from ..field import Map
 from ..jacobian import pullback
 from ..krylov import resolvent
+from ..precision import autocast_dtype, without_autocast
+from ..results import kept
 from ..rowwise import Rowwise
 from ..samples import Leading, Samples
 from . import tolerances
@@ -69,7 +71,7 @@ def attach_adjoint(
         )
     z = result.z.detach()
     leaves = [z.clone().requires_grad_()]
-    images = [f(leaves[0].clone())]
+    images = [kept(f(leaves[0].clone()))]
     if not _uses_more_than(images[0], leaves[0]):
         return z
     cohorts = []
@@ -78,8 +80,8 @@ def attach_adjoint(
         cohorts = [rows for rows in order.tensor_split(ends) if len(rows)]
         for rows in cohorts:
             leaves.append(z.index_select(0, rows).requires_grad_())
-            images.append(f.on_rows(rows)(leaves[-1].clone()))
-    inverse, info = result.inverse_estimate, result.info
+            images.append(kept(f.on_rows(rows)(leaves[-1].clone())))
+    inverse, info, cast_to = result.inverse_estimate, result.info, autocast_dtype(z)
 
     def adjoint(g: Tensor, vjp: Map, *cohort_vjps: Map) -> Tensor:
         if config.backward_mode == "neumann":
@@ -88,6 +90,9 @@ def attach_adjoint(
             return _shine(vjp, g, inverse, config.shine_refine_steps)
         solution = _solve_by_cohort(vjp, g, config, cohorts, cohort_vjps) if cohorts else None
         solution = solution or _solve_adjoint(vjp, g, config, samples)
+        if cast_to and solution.residual <= rounding_floor(cast_to) * _size(g):
+            # The products were rounded as f was, so no solve could do better.
+            solution = solution._replace(converged=True)
         _report(solution, g, info)
         return solution.u
 
@@ -127,7 +132,9 @@ class _Adjoint(torch.autograd.Function):
                 "an implicit gradient cannot be differentiated again (create_graph=True); "
                 f"use {_THROUGH_THE_STEPS}"
             )
-        return ctx.adjoint(g, *map(pullback, ctx.saved_tensors, ctx.leaves)), None, None, None
+        with without_autocast(g):
+            u = ctx.adjoint(g, *map(pullback, ctx.saved_tensors, ctx.leaves))
+        return u, None, None, None
 
 
 def _solve_by_cohort(

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..field import Map
+from ..results import has_new_results, kept
 from .updates import Update
 
 
@@ -28,6 +29,7 @@ class CheckedTransition:
         self._shape, self._dtype, self._device = z0.shape, z0.dtype, z0.device
         # The first call gets a copy, and shows whether later ones need one.
         self._overwrites: bool | None = None
+        self._has_new_results = has_new_results(f)
 
     def __call__(self, z: Tensor) -> Tensor:
         given = z if self._overwrites is False else z.clone()
@@ -42,7 +44,9 @@ class CheckedTransition:
         if self._overwrites is None:
             self._overwrites = given.is_inference() or given._version > 0
         # An f that differentiates an energy turns autograd on for itself.
-        return fz.detach() if fz.requires_grad and not torch.is_grad_enabled() else fz
+        if fz.requires_grad and not torch.is_grad_enabled():
+            fz = fz.detach()
+        return fz if self._has_new_results else kept(fz)
 
 
 def _layout(z: Tensor) -> str:

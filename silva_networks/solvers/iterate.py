@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..field import Map
+from ..precision import outside_autocast
 from ..samples import Samples
 from .checked import CheckedTransition, checked_step
 from .config import SolverConfig
@@ -41,7 +42,9 @@ def iterate(
     """
     update = config.update_rule(config, samples, z0.dtype)
     # Only a user's rule is checked: on a small state the check is a few percent of a step.
+    step: Callable[..., Tensor]
     step = update.step if type(update) in UPDATES.values() else partial(checked_step, update)
+    step = outside_autocast(step, z0)
     transition = CheckedTransition(f, z0)
     progress = Progress(transition, z0.detach(), config, samples)
     best = _BestIterates(samples) if config.return_best else None

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from ..direct import with_direct_calls
 from ..field import Field, Map
+from ..precision import autocast_dtype
+from ..results import kept
 from ..rowwise import Rowwise, WithArguments
 from ..samples import Leading, Samples
 from . import tolerances
@@ -45,9 +47,10 @@ class Problem:
             if unrolled:
                 unrolled.end(out_of_budget)
             steps, damping = self._final_steps(out_of_budget)
+            _forget_casts(z)
             with torch.set_grad_enabled(recording and (unroll or mode != "unrolled")):
                 for _ in range(steps):
-                    z = damped_step(z, f(z.clone()), damping)
+                    z = damped_step(z, kept(f(z.clone())), damping)
             return z
 
         # A row's gradient through the steps may still be growing when its state has settled.
@@ -55,6 +58,7 @@ class Problem:
         with torch.set_grad_enabled(recording and unroll and not unrolled):
             z0 = self.z0 if unroll and not unrolled else self.z0.detach()
             result = iterate(f, z0, config, self.samples, finish, retirement, unrolled)
+        _forget_casts(result.z)
         if unroll and not _too_short_to_unroll(result):
             result.info["backward_mode"] = "unrolled"
             if unrolled:
@@ -93,6 +97,15 @@ class Problem:
         if reengage and out_of_budget and config.backward_mode == "unrolled":
             return 1, config.alpha
         return 0, config.alpha
+
+
+def _forget_casts(z: Tensor) -> None:
+    """Drop the weights that autocast has kept from calls of f under `no_grad`.
+
+    torch 2.6 would hand them to the next call that autograd records, and so lose their gradients.
+    """
+    if autocast_dtype(z):
+        torch.clear_autocast_cache()
 
 
 def _too_short_to_unroll(result: SolverResult) -> bool:

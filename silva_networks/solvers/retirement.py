@@ -13,6 +13,7 @@ from torch.linalg import vector_norm
 
 from ..field import Map
 from ..kernels import row_spacing
+from ..precision import outside_autocast
 from ..rowwise import Rowwise
 from ..samples import Leading, Samples
 from . import tolerances
@@ -101,6 +102,7 @@ class Retirement:
                 rows, following = rows.index_select(0, kept), following.index_select(0, kept)
                 update, self._settled = update.take(kept), self._settled.index_select(0, kept)
                 transition = CheckedTransition(self._f.on_rows(rows), following)
+                take_step = outside_autocast(update.step, following)
             z = following
             if len(progress.residuals) == self._config.max_iter:
                 break
@@ -113,7 +115,7 @@ class Retirement:
                 if stalled or not self._any_unfinished(rows):
                     break
             progress.note(math.hypot(retired_norm, whole_norm(residual)))
-            following = update.step(z, fz, residual)
+            following = take_step(z, fz, residual)
         progress.judge_next(accept_floor=stalled)
         self.order = torch.cat([*retired, rows])
         return whole.index_copy_(0, rows, z)

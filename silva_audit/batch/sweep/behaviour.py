@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from ...answers import Metric
-from ...capture.runner import ForwardPass, Runner
+from ...capture.forward_pass import ForwardPass
+from ...capture.runner import Runner
 from ...engine.streaming import streamed
 from ...engine.survey import score_of
 from ...errors import describe

@@ -240,7 +240,7 @@ class CallTap:
                 given[place] = part
             args, kwargs = tree_unflatten(given, structure)
             result = tree_leaves(function(*args, **kwargs))
-            return packing.pack([result[place] for place in places.values()])
+            return packing.pack_result([result[place] for place in places.values()])
 
         return f
 

@@ -199,7 +199,7 @@ class ReplayTap:
         return Captured(
             name=self._name(),
             description="the body of the loop",
-            f=lambda z: packing.pack(replay(packing.unpack(z.clone()))),
+            f=lambda z: packing.pack_result(replay(packing.unpack(z.clone()))),
             z0=packing.pack(replay.parts_of(self._first)).clone(),
             z=z,
             packing=packing,

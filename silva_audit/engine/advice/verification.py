@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ...capture.equilibrium import Equilibrium
+from ...capture.forward_pass import ForwardPass
 from ...capture.loop_solvers.function import SolverFunction
 from ...capture.own_solver.base import Change, OwnSolver
 from ...capture.own_solver.configured import ConfiguredSolver
-from ...capture.runner import ForwardPass, Runner
+from ...capture.runner import Runner
 from ...capture.silva import solver_record
 from ...capture.trace import Trace
 from ...measure.depth.scores import Outcome, outcome_of

@@ -11,8 +11,9 @@ from silva_networks.samples import Samples
 
 from ...answers import Answers
 from ...capture.equilibrium import Equilibrium, Key
+from ...capture.forward_pass import ForwardPass
 from ...capture.own_solver.base import OwnSolver
-from ...capture.runner import ForwardPass, Runner
+from ...capture.runner import Runner
 from ...errors import AuditError
 from ...measure.depth.solvers import solver_of
 from ...measure.probe import Probe

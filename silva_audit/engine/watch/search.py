@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...capture.equilibrium import Equilibrium
-from ...capture.runner import ForwardPass, Runner
+from ...capture.forward_pass import ForwardPass
+from ...capture.runner import Runner
 from ...report.point import Solver
 from ...runtime.call import Call
 from ...runtime.isolation import isolated

@@ -1,7 +1,8 @@
 """The depth curve of a loop whose step changes. It is no point, and can only be cut short."""
 
 from ...answers import Scorer
-from ...capture.runner import ForwardPass, Runner
+from ...capture.forward_pass import ForwardPass
+from ...capture.runner import Runner
 from ...errors import AuditError
 from ...report.loops import ConsideredLoop
 from .scores import Scores, depths_up_to, outcome_of
