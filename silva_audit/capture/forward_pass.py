@@ -11,6 +11,7 @@ from ..report.loops import ConsideredLoop
 from ..runtime.call import Call
 from ..runtime.snapshot import Bindings
 from .dataflow.early_ends import EarlyEnds
+from .dataflow.rewrites import Rewrites
 from .dataflow.steering import Overwrite, Spared
 from .equilibrium import Equilibrium, Key
 from .tail import Shortcut
@@ -50,6 +51,10 @@ class ForwardPass:
     """Whether the user's code might run a further loop in the other mode."""
     spared_by: Callable[[Sequence[Overwrite]], Spared | None] | None = None
     """Returns what a pass with some of the `overwrites` need not compute."""
+    rewrites: Rewrites | None = None
+    """Tells what the rounds of its hand-written loops go on changing in the model."""
+    tosses_a_coin: bool = False
+    """Whether it might have run other code under another seed."""
     shortcuts: dict[tuple[Key, bool], Shortcut] = field(default_factory=dict)
     """What `Runner.steered_output` has recorded of this pass, to spare it further ones."""
     shared: dict[object, Any] = field(default_factory=dict)

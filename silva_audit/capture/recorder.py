@@ -97,6 +97,8 @@ class Recorder:
         self.steering = steering or Steering()
         self.equilibria: list[Equilibrium] = []
         self.operations: Operations | None = None
+        self.drew_outside_torch = False
+        """Whether a pass in train mode used Python's or NumPy's generator, once it has ended."""
         self._inside = inside
         self._counts: Counter[str] = Counter()
         self._depths: Counter[int] = Counter()

@@ -14,7 +14,7 @@ from silva_networks.packing import is_inexact
 from ..errors import AuditError, describe
 from ..report.loops import STEERS, ConsideredLoop
 from ..runtime.call import Call, copied
-from ..runtime.isolation import own_randomness
+from ..runtime.isolation import own_randomness, states_outside_torch
 from ..runtime.snapshot import Bindings, taking_turns
 from ..runtime.subject import Subject
 from .adapter import Adapter, blaming
@@ -132,6 +132,8 @@ class Runner:
             mode_reads.asked_about_gradients,
             mode_reads.may_add_a_loop or not sees_every_read,
             discovery.spared_by,
+            discovery.rewrites,
+            discovery.tosses_a_coin,
         )
 
     def run_plainly(self, call: Call, inside: Context) -> Pass:
@@ -256,14 +258,21 @@ class Runner:
         set_attributes(subject.root, self.attributes)  # The next reset undoes it.
         call = subject.prepared(call, cast=not subject.is_one_solve)
         recorder = Recorder(subject, call, steering)
-        with own_randomness(self.seed), torch.set_grad_enabled(grad), tape or nullcontext():
+        with (
+            nullcontext() if steering.is_steered else subject.in_a_pass(),
+            own_randomness(self.seed),
+            torch.set_grad_enabled(grad),
+            tape or nullcontext(),
+        ):
             for adapter in self.adapters:
                 if adapter.prepare:
                     with blaming(adapter):
                         adapter.prepare(subject.root)
+            generators = states_outside_torch() if train else None
             with recorder.listening(self.adapters):
                 run = partial(subject.model, *call.args, **call.kwargs)
                 yield Stage(recorder, run, call.tensors)
+            recorder.drew_outside_torch = train and states_outside_torch() != generators
 
     def _inside(self, outer: Equilibrium, call: Call, is_recorded: bool) -> Discovery:
         """Return the solves that an adapter's transition runs, at the state where it ended.

@@ -14,13 +14,15 @@ from typing import Annotated, Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from ..capture.forward_pass import ForwardPass
 from ..capture.modes import noting_mode_reads
 from ..report.evidence import Hazard
 from ..report.record import UNION, Merge, largest
 from . import tolerances as tol
+from .around_f import memory_around, noise_around
 from .lineup import are_all_safe, pushed_state
 from .measurement import Measurement, PointFields, Records
-from .memory import find_memory
+from .memory import Memory, find_memory, find_running_extremes
 from .probe import Probe, Result
 from .randomness import find_randomness
 from .rewinding import Rewinder
@@ -58,20 +60,52 @@ def measure_hazards(probe: Probe, records: Records) -> Hazards:
 
 
 def measure_train_hazards(probe: Probe, records: Records) -> TrainHazards:
-    """Return the hazards of f in train mode, and those of the solves `only_in_training`."""
-    if is_safe_in_any_mode(probe):
-        return TrainHazards(hazards=[])
-    hazards, origins = _train_trials(in_train_mode(probe)), []
+    """Return the hazards that take further passes to find, which are mostly those of training."""
+    reruns, origins = probe.require_reruns(), []
+    is_safe = is_safe_in_any_mode(probe)
+    hazards = _around_f(probe, probe, reruns.original, "eval", probe.shared(_eval_trials).hazards)
+    if is_safe:
+        return TrainHazards(hazards=hazards)
+    twin = in_train_mode(probe)
+    in_training = _train_trials(twin)
+    in_training += _around_f(probe, twin, reruns.in_train_mode, "train", in_training)
+    hazards = joined_hazards(hazards, in_training)
+    for other in reruns.with_other_tosses if not _fails(hazards) else ():
+        if solve := other.counterpart(probe.equilibrium, reruns.original):
+            solve.bindings.restore()
+            hazards = joined_hazards(hazards, _train_trials(probe.of(solve)))
     for further in only_in_training(probe):
         origins.append(further.equilibrium.origin)
         found = [each.model_copy(update={"solve": origins[-1]}) for each in _train_trials(further)]
         hazards = joined_hazards(hazards, found)
-    untried = probe.require_reruns().untried_loops if _is_first(probe) else []
+    untried = reruns.untried_loops if _is_first(probe) else []
     return TrainHazards(
         hazards=hazards,
         training_solves=list(dict.fromkeys(origins)),
         untried_loops=list(dict.fromkeys(filter(None, untried))),
     )
+
+
+def _fails(hazards: list[Hazard]) -> bool:
+    return any(each.kind != "settling" for each in hazards)
+
+
+def _around_f(
+    probe: Probe, twin: Probe, of_pass: ForwardPass, mode: Mode, known: list[Hazard]
+) -> list[Hazard]:
+    """Return the hazards of the loop that ran `twin` in a pass, beyond those `known` of its f."""
+    if _fails(known):
+        return []
+    hazards = []
+    # In eval mode such noise leaves a residual, which is judged itself.
+    if mode == "train" and (residual := noise_around(twin)):
+        hazards.append(_hazard(probe, None, mode, kind="random", size=residual, outside_f=True))
+    settling = {each.where or "" for each in known}
+    places = memory_around(probe, twin.equilibrium, of_pass, settling)
+    for path in dict.fromkeys(path for path, _ in places):
+        names = [name for owner, name in places if owner == path]
+        hazards.append(_hazard(probe, path, mode, kind="stateful", changed=names, outside_f=True))
+    return hazards
 
 
 def _line_up(probe: Probe) -> None:
@@ -166,6 +200,9 @@ def _find_hazards(probe: Probe, mode: Mode) -> list[Hazard]:
     hazards = _hazards_in_trials(probe, mode, before, other)
     if before.has_missed_a_write():
         hazards = _hazards_in_trials(probe, mode, before, other) or hazards
+    if not hazards:
+        extremes = find_running_extremes(probe, before, other)
+        hazards = [_hazard_of(probe, memory, mode) for memory in extremes]
     before.restore()
     return hazards
 
@@ -174,12 +211,13 @@ def _hazards_in_trials(probe: Probe, mode: Mode, before: Rewinder, other: Tensor
     """Return the hazards that calls of f show, at the probe's state and at `other`."""
     size, paths = find_randomness(probe, before, other)
     hazards = [_hazard(probe, path, mode, kind="random", size=size) for path in paths]
-    for memory in find_memory(probe, before, other, is_random=bool(paths)):
-        kind = "settling" if memory.settles else "stateful"
-        hazards.append(
-            _hazard(probe, memory.path, mode, kind=kind, changed=memory.names, size=memory.size)
-        )
-    return hazards
+    memories = find_memory(probe, before, other, is_random=bool(paths))
+    return hazards + [_hazard_of(probe, memory, mode) for memory in memories]
+
+
+def _hazard_of(probe: Probe, memory: Memory, mode: Mode) -> Hazard:
+    kind = "settling" if memory.settles else "stateful"
+    return _hazard(probe, memory.path, mode, kind=kind, changed=memory.names, size=memory.size)
 
 
 def _hazard(probe: Probe, path: str | None, mode: Mode, **fields: Any) -> Hazard:

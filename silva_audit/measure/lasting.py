@@ -12,13 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from ..runtime.isolation import own_randomness
-from ..runtime.snapshot import held_tensors
+from ..runtime.snapshot import Place, held_tensors
 from . import tolerances as tol
 from .probe import Probe
 from .rewinding import Rewinder
-
-Place = tuple[str, str]
-"""A tensor of the model: its module's path, and its own name."""
 
 
 def never_settling(probe: Probe, before: Rewinder, suspects: set[Place]) -> set[Place]:

@@ -1,15 +1,18 @@
 """Finding what a call of f changes in the model."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..runtime.isolation import own_randomness
-from ..runtime.snapshot import held_tensors, same_values
+from ..runtime.snapshot import Place, held_numbers, held_tensors, same_values
+from . import tolerances as tol
 from .blame import culprits, module_calls, paths_of, relative_gap
-from .lasting import Place, never_settling
+from .lasting import never_settling
 from .probe import Probe, repeat_noise
 from .rewinding import Rewinder
 
@@ -68,7 +71,7 @@ def find_memory(probe: Probe, before: Rewinder, other: Tensor, is_random: bool) 
             for path in _paths_with_hidden_memory(probe, before, other)
         ]
     if not changed:
-        return []
+        return [] if before.is_untouched else _slow_counters(probe, before, after)
     drifting = _differing(here, there) | lasting
     by_module: dict[str, list[str]] = defaultdict(list)
     for path, name in sorted(changed):
@@ -79,6 +82,26 @@ def find_memory(probe: Probe, before: Rewinder, other: Tensor, is_random: bool) 
     ]
 
 
+def find_running_extremes(probe: Probe, before: Rewinder, other: Tensor) -> list[Memory]:
+    """Return the buffers that the pass changed, and that only a much larger state changes again.
+
+    Such a running maximum has seen all the solve's states, so those no longer move it.
+    """
+    root = probe.subject.root
+    suspects = probe.subject.changed_places() & _saved_places(root)
+    if not suspects:
+        return []
+    before.restore()
+    with suppress(Exception), own_randomness(probe.targets.seed):  # f may refuse such a state.
+        fresh, here = before.f(probe.z), _values(root)
+        before.restore()
+        before.f(tol.LARGER_STATE * other)
+        moved = sorted(suspects & _differing(here, _values(root)))
+        if moved and (size := relative_gap(fresh, before.f(probe.z))) > repeat_noise(probe.z):
+            return [Memory(path, [name], size, settles=False) for path, name in moved]
+    return []
+
+
 def _paths_with_hidden_memory(probe: Probe, before: Rewinder, other: Tensor) -> list[str | None]:
     """Return the modules whose results change after a call on `other`, unseen in any tensor."""
     before.restore()
@@ -86,6 +109,29 @@ def _paths_with_hidden_memory(probe: Probe, before: Rewinder, other: Tensor) -> 
     probe.f(other)
     second = module_calls(probe.subject, lambda: probe.f(probe.z))
     return paths_of(probe.subject, list(culprits(first, second).values()))
+
+
+def _slow_counters(probe: Probe, before: Rewinder, after: Callable[..., Tensor]) -> list[Memory]:
+    """Return the numbers that each call of f moves, and that in the long run move f.
+
+    `after(*states)` rewinds the model, and returns the last of f's results at some states.
+    """
+    root, readings = probe.subject.root, []
+    for calls in (1, 2, 3):
+        fz = after(*[probe.z] * calls)
+        readings.append(held_numbers(root))
+    found = []
+    for path, name in sorted(set.intersection(*map(set, readings))):
+        first, second, third = (each[path, name] for each in readings)
+        if second == first or not (third - second) / (second - first) > tol.SETTLED_PACE:
+            continue
+        before.restore()
+        setattr(root.get_submodule(path), name, third + tol.DISTANT_CALLS * (third - second))
+        # A limit on the calls, or a table with a row for each, says nothing about f.
+        with suppress(Exception), own_randomness(probe.targets.seed):
+            if (gap := relative_gap(fz, probe.f(probe.z))) > repeat_noise(probe.z):
+                found.append(Memory(path, [name], gap / tol.DISTANT_CALLS, settles=False))
+    return found
 
 
 def _moved_by_the_pass(probe: Probe) -> set[Place]:

@@ -12,6 +12,7 @@ from ..capture.equilibrium import Equilibrium
 from ..capture.forward_pass import ForwardPass
 from ..capture.runner import Runner
 from ..runtime.autocast import with_inner_autocast
+from ..runtime.call import Call
 from . import tolerances as tol
 from .blame import relative_gap
 from .chains import Chain
@@ -87,15 +88,26 @@ class Reruns:
 
     @cached_property
     def in_train_mode(self) -> ForwardPass:
-        """A pass in train mode. It may have failed after the solves, for want of labels.
+        """A pass in train mode. It may have failed after the solves, for want of labels."""
+        return self._train_pass(self.runner, self.original.call)
 
-        Gradients are on if the model asks about them, and their graph fits into memory.
-        """
+    @cached_property
+    def with_other_tosses(self) -> list[ForwardPass]:
+        """Small passes in train mode with other seeds, if that might choose what it runs."""
+        if not self.in_train_mode.tosses_a_coin:
+            return []
         call = self.original.call
+        if self.rows is not None and self.rows > 2:
+            call = call.take(torch.arange(2, device="cpu"))
+        seeds = (self.runner.seed ^ toss for toss in range(1, tol.COIN_TOSSES + 1))
+        return [self._train_pass(replace(self.runner, seed=seed), call) for seed in seeds]
+
+    def _train_pass(self, runner: Runner, call: Call) -> ForwardPass:
+        """Return a pass in train mode, with gradients if it asks about them and they fit."""
         if self.rows == 1:  # BatchNorm refuses to train on one row.
             call = call.take(torch.zeros(2, dtype=torch.int64, device="cpu"))
         capture = partial(
-            self.runner.capture, call, train=True, seeks_new_loops=self.original.may_add_a_loop
+            runner.capture, call, train=True, seeks_new_loops=self.original.may_add_a_loop
         )
         plain = capture()
         if not plain.asked_about_gradients or not self._can_unroll:

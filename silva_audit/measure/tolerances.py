@@ -257,6 +257,16 @@ JITTER_EPS = 4
 CREEP_STRAIGHTNESS = 0.7
 # or less far than these eps of its largest entry. Steps of one last digit go twice as far.
 CREEP_EPS = 8
+# A state this many times as large as a pushed one should set a new running maximum.
+LARGER_STATE = 100
+# A counter is run ahead by this many calls of f, which is a few thousand steps of training.
+DISTANT_CALLS = 1_000_000
+# What a loop leaves in the model matters if it moves the next f by more than this, on a CPU.
+CARRIED_OVER = 2e-6
+# Up to this many such values are tried one by one, which takes a pass each.
+MOST_BLAMED_ALONE = 6
+# Training that tosses a coin is tried with this many further seeds, on two rows.
+COIN_TOSSES = 8
 # While it settles, a residual may be this many times the move of f in one call.
 SETTLING_RESIDUAL = 10
 # One that turns, as a power iteration's does, keeps its length to this share,

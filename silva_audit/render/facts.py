@@ -65,6 +65,8 @@ def _measured(digest: Digest) -> Iterator[Fact]:
         size = f"; f moves by {number(hazard.size)}" if hazard.size else ""
         modes = " and ".join(hazard.modes)
         of = "a solve that only training runs" if hazard.solve else "f"
+        if hazard.outside_f:
+            of, size = "the loop", ""
         yield Fact(
             f"{what[hazard.kind]} in {of}", f"{where or 'f'}, in {modes} mode{changed}{size}"
         )

@@ -42,7 +42,8 @@ class Hazard(Record):
 
     `size` is the relative change of f between two calls. "settling" is a buffer that tends to a
     value which does not depend on the state, as in spectral normalisation. If the hazard is
-    of another solve, which only training runs, `solve` says how that was found.
+    of another solve, which only training runs, `solve` says how that was found. One that is
+    `outside_f` is of a hand-written loop's rounds, and its `size` is the residual that it leaves.
     """
 
     kind: Literal["random", "stateful", "settling"]
@@ -52,6 +53,7 @@ class Hazard(Record):
     changed: list[str] = []
     size: Number = None
     solve: str | None = None
+    outside_f: bool = False
 
 
 class JacobianCheck(Record):

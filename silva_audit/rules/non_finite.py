@@ -103,8 +103,8 @@ RULE = Rule(
     "finding names the step at which that first happened, and the operation and line that caused "
     "it. The other samples are still measured. NaN or Inf in the model's predictions fails too, "
     "even if the states are finite.",
-    formula="an entry of `z` or `f(z)` is not finite, in eval or in train mode, or a prediction "
-    "outside the padding is NaN or +Inf. A logit of -Inf is allowed.",
+    formula="an entry of `z` or `f(z)` is not finite, in eval or in train mode. Or in eval mode, "
+    "a prediction outside the padding is NaN or +Inf. A logit of -Inf is allowed.",
     causes=(
         "NaN or Inf in the inputs or the weights.",
         "An unstable solve that overflowed, which happens soonest in float16.",

@@ -46,6 +46,11 @@ def _failure(hazard: Hazard) -> Finding:
         f"state differ by {number(hazard.size or 0.0)} (relative), so there is no fixed point to "
         "find."
     )
+    if hazard.outside_f:
+        text = (
+            "In train mode the loop draws random numbers in each round, which the marked f leaves "
+            f"out. It ends at a residual of {number(hazard.size or 0.0)}."
+        )
     if "drop" in (hazard.module or "").lower():
         cure = (
             "Replace it with silva_networks.SILVAVariationalDropout, which holds one mask for a "
@@ -68,8 +73,8 @@ RULE = Rule(
     "point. The rule judges what `f` does, and not which modules it holds. Dropout passes if it "
     "is in the head, has `p=0`, or keeps one mask for the whole solve.",
     formula="two calls of `f` on one state differ, in eval or in train mode, which is tried "
-    "with gradients off and on. A solve that only training runs counts too. At a fixed depth, "
-    "only eval mode counts.",
+    "with gradients off and on. A solve that only training runs counts too, as does noise that "
+    "keeps a marked loop from the fixed point of its `f`. At a fixed depth, only eval mode counts.",
     causes=("`f` holds `nn.Dropout`, `F.dropout`, attention dropout, stochastic depth or noise.",),
     cures=(
         "Use `SILVAVariationalDropout`, or draw the mask before the solve.",

@@ -17,9 +17,10 @@ _NORMALISE_EACH_SAMPLE = Remedy(
 
 def _changes(hazard: Hazard) -> str:
     what = ", ".join(hazard.changed) or "what the next call returns"
-    return (
-        f"{culprit(hazard)} changes {what} at every call of f in {' and '.join(hazard.modes)} mode"
-    )
+    modes = " and ".join(hazard.modes)
+    if hazard.outside_f:
+        return f"The loop changes {what} of {culprit(hazard)} round after round in {modes} mode"
+    return f"{culprit(hazard)} changes {what} at every call of f in {modes} mode"
 
 
 def judge(point: Point, settings: Settings) -> list[Finding]:
@@ -63,10 +64,11 @@ RULE = Rule(
     "out a weight. A buffer that settles on a value of its own, as in spectral "
     "normalisation, only warns, and only while it still moves `f` by more than `max-residual`.",
     formula="a call of `f` changes a buffer, a parameter or the next call's result, in eval or in "
-    "train mode.",
+    "train mode. So it does if the rounds of a hand-written loop keep changing something that the "
+    "next pass's `f` depends on.",
     causes=(
         "BatchNorm updates its running statistics at every step.",
-        "`f` keeps a counter, a moving average or a cache.",
+        "`f` keeps a counter, a moving average, a running maximum or a cache.",
         "`f` decays, rescales or trains a weight at every step.",
     ),
     cures=(

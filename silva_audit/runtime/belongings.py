@@ -7,6 +7,7 @@ a data set, which may be huge, have a life of their own, or be in use by another
 import argparse
 import dataclasses
 import functools
+import random
 import sys
 import sysconfig
 import threading
@@ -15,6 +16,7 @@ from collections import deque
 from collections.abc import Container, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
@@ -29,6 +31,7 @@ _MOST_OBJECTS = 256
 # A larger tensor inside a container is data, and would be slow to compare at every solve.
 _LARGEST_TENSOR = 2**16
 
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 _OUR_PACKAGES = ("silva_audit", "silva_networks")
 _EMPTY_BASES = ("object", "ABC", "Generic", "Protocol")
@@ -48,6 +51,7 @@ class Belongings:
         containers: the dicts, lists, sets and deques. A plain object counts as its `__dict__`.
         slots: each slot of a plain object, with that object.
         tensors: the tensors in containers and plain objects.
+        outside_torch: the random generators, and the small NumPy arrays that can be written to.
     """
 
     def __init__(self, root: nn.Module, elsewhere: Container[int] = ()) -> None:
@@ -57,6 +61,7 @@ class Belongings:
         self.containers: list[Any] = []
         self.slots: list[tuple[types.MemberDescriptorType, Any]] = []
         self.tensors: list[Tensor] = []
+        self.outside_torch: list[Any] = []
         self._seen, self._elsewhere = set(self.registered), elsewhere
         for module in self.modules:  # The list grows as unlisted ones are found.
             for name, value in vars(module).items():
@@ -85,6 +90,13 @@ class Belongings:
         if isinstance(value, Tensor):
             if _is_small_and_dense(value):
                 self.tensors.append(value)
+            return ()
+        if isinstance(value, _GENERATORS):
+            self.outside_torch.append(value)
+            return ()
+        if isinstance(value, np.ndarray):
+            if value.flags.writeable and value.size <= _LARGEST_TENSOR:
+                self.outside_torch.append(value)
             return ()
         if isinstance(value, (*CONTAINERS, tuple)):
             return () if _is_data(value) else self._enter_container(value)
@@ -147,6 +159,8 @@ def _may_change(value: Any) -> bool:
 def _is_searched(kind: type) -> bool:
     """Return whether objects of a class are searched: containers, settings and the user's own."""
     if kind in (Tensor, nn.Parameter) or issubclass(kind, (nn.Module, tuple, *CONTAINERS)):
+        return True
+    if kind is np.ndarray or issubclass(kind, _GENERATORS):
         return True
     package = str(kind.__module__).partition(".")[0]
     if package in _OUR_PACKAGES or issubclass(kind, Dataset):

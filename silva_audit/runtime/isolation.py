@@ -4,18 +4,18 @@ import random
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-import torch.utils.checkpoint
 from torch import nn
 
 from silva_networks.solvers import observing
 
 from .autocast import without_inner_autocast
+from .checkpointing import without_checkpoints
 from .deadline import deadline
 from .snapshot import Snapshot
 from .tf32 import without_tf32
@@ -41,7 +41,7 @@ def isolated(seed: int, timeout: float | None) -> Iterator[set[str]]:
         stack.enter_context(full_precision())
         stack.enter_context(_without_fused_layers())
         notes = stack.enter_context(without_inner_autocast())
-        stack.enter_context(_without_reentrant_checkpoints())
+        stack.enter_context(without_checkpoints())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -91,10 +91,15 @@ def generator_states(device: torch.device) -> tuple[Any, ...]:
     on_device = None
     if device.type in ("cuda", "mps"):
         on_device = torch.get_device_module(device).get_rng_state(device).tolist()
+    on_cpu = torch.default_generator.get_state().numpy().tobytes()
+    return on_cpu, on_device, *states_outside_torch()
+
+
+def states_outside_torch() -> tuple[Any, ...]:
+    """Return the states of Python's and NumPy's global generators, to compare."""
     numpy: Any = np.random.get_state()
     _, numpy_key, numpy_position, *_ = numpy
-    on_cpu = torch.default_generator.get_state().numpy().tobytes()
-    return on_cpu, on_device, random.getstate(), numpy_key.tobytes(), numpy_position
+    return random.getstate(), numpy_key.tobytes(), numpy_position
 
 
 @contextmanager
@@ -137,30 +142,3 @@ def without_cudnn() -> Iterator[None]:
         yield
     finally:
         cudnn.enabled = before
-
-
-@contextmanager
-def _without_reentrant_checkpoints() -> Iterator[None]:
-    """Call such checkpoints' functions directly, since autograd cannot look inside them.
-
-    As in torch, one whose arguments need no gradient gives none to the parameters that it uses.
-    """
-    function: Any = torch.utils.checkpoint.CheckpointFunction
-    apply, thread = function.apply, threading.get_ident()
-
-    def call_directly(run: Callable[..., Any], preserve_rng: bool, *args: Any) -> Any:
-        if threading.get_ident() != thread:
-            return apply(run, preserve_rng, *args)
-        needs_grad = any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args)
-        with torch.set_grad_enabled(needs_grad and torch.is_grad_enabled()):
-            return run(*args)
-
-    outer = vars(function).get("apply")  # A repair runs audits inside its own isolation.
-    function.apply = staticmethod(call_directly)
-    try:
-        yield
-    finally:
-        if outer is None:
-            del function.apply
-        else:
-            function.apply = outer

@@ -13,10 +13,16 @@ from dataclasses import dataclass
 from itertools import chain, starmap
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .belongings import LONGEST_SEARCHED, UNSET, Belongings, slot_value
+from .weights import keeper_of
+
+Place = tuple[str, str]
+"""An attribute of the model: its module's path, and its own name."""
+_NUMBERS: Any = (int, float, np.number)
 
 
 class Attributes:
@@ -97,6 +103,16 @@ def held_tensors(root: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
     for path, module in root.named_modules():
         for name, tensor in _own_tensors(module):
             yield path, name, tensor
+
+
+def held_numbers(root: nn.Module) -> dict[Place, float]:
+    """Return each attribute of a module that is one of Python's or NumPy's numbers."""
+    return {
+        (path, name): value
+        for path, module in root.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, _NUMBERS) and not isinstance(value, bool)
+    }
 
 
 def _own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
@@ -186,6 +202,29 @@ class Snapshot(Attributes):
     def moved_parameters(self) -> list[tuple[Tensor, Tensor]]:
         """Return each parameter that no longer has the values that were copied, and those."""
         return [pair for pair in self._parameters if not same_values(*pair)]
+
+    def restore_parameters(self, instead: Mapping[int, Tensor]) -> None:
+        """Put back the parameters' values alone. Those whose ids are in `instead` get others."""
+        for tensor, storage, values, _, _ in self._tensors:
+            wanted = instead.get(id(tensor), values)
+            if isinstance(tensor, nn.Parameter) and not same_values(tensor, wanted):
+                fits = (wanted.shape, wanted.dtype) == (storage.shape, storage.dtype)
+                with torch.inference_mode(storage.is_inference()):
+                    tensor.data = storage.copy_(wanted) if fits else wanted.clone()
+
+    def changed_places(self, root: nn.Module) -> set[Place]:
+        """Return where the model now holds another tensor or number than it did."""
+        before = {id(module): attributes for module, attributes in self._modules}
+        changed = {
+            (path, name)
+            for path, name, tensor in held_tensors(root)
+            if tensor.layout == torch.strided
+            and not (id(tensor) in self.copies and same_values(tensor, self.copies[id(tensor)]))
+        }
+        for (path, name), number in held_numbers(root).items():
+            if before.get(id(root.get_submodule(path)), {}).get(name) is not number:
+                changed.add((path, name))
+        return changed
 
     @functools.cached_property
     def _parameters(self) -> list[tuple[Tensor, Tensor]]:
@@ -294,6 +333,8 @@ class Bindings:
         if model is None or not model.is_unchanged():
             model = _latest[id(root)] = Snapshot(root, parameters=False)
         self.model: Snapshot = model
+        keeper = keeper_of(root)
+        self._weights = keeper and keeper.latest
         self._cells, self.modules = [], []
         for _, value in reachable(function):
             if isinstance(value, nn.Module):
@@ -319,6 +360,8 @@ class Bindings:
             if self._own is None:
                 self._own = self.model.part(self.modules)
             turns.last = self
+        if self._weights:
+            self._weights.restore()
         self.rebind_variables()
 
     def rebind_variables(self) -> None:

@@ -1,7 +1,7 @@
 """The model under audit."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +12,9 @@ from .binding import forward_of, signature_of
 from .call import Call
 from .isolation import own_randomness, without_cudnn
 from .masks import real_positions
-from .snapshot import Snapshot, held_tensors, reachable
+from .own_generators import restoring_own_generators
+from .snapshot import Place, Snapshot, held_tensors, reachable
+from .weights import keeper_of, keeping_weights
 
 Kind = TypeVar("Kind")
 
@@ -63,6 +65,7 @@ class Subject:
         original, stack = None, ExitStack()
         self._borrows += 1
         try:
+            stack.enter_context(restoring_own_generators(self.root))
             for parameter, _ in gradients:
                 parameter.grad = None
             self._snapshot = original = Snapshot(self.root)
@@ -73,6 +76,7 @@ class Subject:
                 self.device, self._snapshot = torch.device(device), Snapshot(self.root)
             elif len(devices := _devices(self.root)) == 1:
                 self.device = devices.pop()
+            stack.enter_context(keeping_weights(self.root, self._snapshot))
             if any(isinstance(module, nn.RNNBase) for module in self.root.modules()):
                 stack.enter_context(without_cudnn())
             yield
@@ -101,6 +105,17 @@ class Subject:
     def moved_parameters(self) -> list[tuple[Tensor, Tensor]]:
         """Return each parameter that `reset` would give other values, and those values."""
         return self._snapshot.moved_parameters() if self._borrows else []
+
+    def changed_places(self) -> set[Place]:
+        """Return where the model holds another tensor or number than `reset` would give it."""
+        return self._snapshot.changed_places(self.root) if self._borrows else set()
+
+    @contextmanager
+    def in_a_pass(self) -> Iterator[None]:
+        """Let the solves of the block come back to the weights as it leaves them."""
+        keeper = keeper_of(self.root)
+        with keeper.following_a_pass() if keeper else nullcontext():
+            yield
 
     @property
     def dtype(self) -> torch.dtype | None:

@@ -17,7 +17,9 @@ from .loop_tap import LoopTap
 from .loops import Loop
 from .marks import marked_loop
 from .memory import buffers_read
+from .noise import draws_to_the_end, tosses_a_coin
 from .passes import Staging, plain_pass, recorded_pass
+from .rewrites import Rewrites
 from .runs import worst_runs
 from .settling import NEVER_SETTLES
 from .spared import spared_by
@@ -51,12 +53,18 @@ class Discovery:
     """Returns where floats leave torch and then steer the outputs, which may take more passes."""
     spared_by: Callable[[Sequence[Overwrite]], Spared | None] | None = None
     """Returns what a pass with some of the `overwrites` need not compute."""
+    rewrites: Rewrites | None = None
+    tosses_a_coin: bool = False
+    """Whether it is known to draw a single number, or one outside torch."""
 
 
 def without_recording(staging: Staging) -> Discovery:
     """Return the solves that the adapters find, in a pass that looks for no other loop."""
     done = plain_pass(staging)
-    return Discovery(done.recorder.equilibria, done.output, done.error)
+    recorder = done.recorder
+    return Discovery(
+        recorder.equilibria, done.output, done.error, tosses_a_coin=recorder.drew_outside_torch
+    )
 
 
 def discover(staging: Staging, max_radius: float) -> Discovery:
@@ -147,6 +155,7 @@ class _Outcome:
         self._equilibria = self._listed_once(adapted)
         self._overwrites: dict[Key, Sequence[Overwrite]] = {}
         self._buffers: dict[str, set[int]] = defaultdict(set)
+        self._loops: dict[Key, Loop] = {}
 
     def discovery(self) -> Discovery:
         """Return the pass's solves and loops. Call it once."""
@@ -164,6 +173,7 @@ class _Outcome:
                 ends := early_ends_of(survey.log, loop, survey.needed, done.output_values)
             ):
                 early_ends.setdefault(entry.place, ends)
+        changed = done.recorder.subject.changed_places() if self._loops else set()
         return Discovery(
             equilibria=self._equilibria,
             output=done.output,
@@ -176,6 +186,8 @@ class _Outcome:
             buffers=self._buffers,
             steering_export=partial(find_steering_export, survey, done.log, self._trials),
             spared_by=partial(spared_by, done.log, done.output_values),
+            rewrites=Rewrites(self._trials.staging, self._loops, changed),
+            tosses_a_coin=done.recorder.drew_outside_torch or tosses_a_coin(done.log),
         )
 
     def _considered(self, loop: Loop, never_settles: bool) -> ConsideredLoop:
@@ -185,8 +197,11 @@ class _Outcome:
         runs = [] if loop.excuse else self._runs[key]
         if marked := self._marks.get(key):
             seen = runs[-1].captured() if runs else None
-            if isinstance(seen, Captured) and marked in self._equilibria:
-                self._equilibria[self._equilibria.index(marked)] = _informed(marked, seen)
+            if marked in self._equilibria:
+                informed = _informed(marked, seen) if isinstance(seen, Captured) else marked
+                informed = replace(informed, loop_draws=draws_to_the_end(self._survey.log, loop))
+                self._equilibria[self._equilibria.index(marked)] = informed
+                self._loops[marked.key] = loop
             return entry(outcome="point", reason="a mark stands for it", point=marked.name)
         if never_settles:
             return entry(outcome="undecided", reason=NEVER_SETTLES)
@@ -207,6 +222,7 @@ class _Outcome:
         for k in chosen:
             self._equilibria.append(self._equilibrium(runs[k].loop, solves[k]))
             self._overwrites[self._equilibria[-1].key] = solves[k].overwrites
+            self._loops[self._equilibria[-1].key] = runs[k].loop
         reason = "its rounds apply one step"
         if solves[chosen[0]].solver.accelerated:
             reason = "it mixes the results of one function"

@@ -1,4 +1,4 @@
-"""Whether a loop that cannot be replayed depends on random numbers that it draws as it goes."""
+"""What a pass or a loop does with random numbers, where no captured f can show that."""
 
 from contextlib import ExitStack
 
@@ -10,22 +10,36 @@ from silva_networks.packing import as_real, is_inexact
 from ...runtime.isolation import own_randomness
 from ..recorder import Recorder
 from .compare import repeats
-from .log import Log
+from .log import Form, Log
 from .look_alikes import makers_of_the_state
 from .loops import Loop
 from .passes import Staging, recorded_pass
 from .recording import Event, Recording
 
 
-def has_random_operator(log: Log, loop: Loop) -> bool:
-    """Return whether an operator in a loop draws numbers, perhaps from a generator of its own."""
-    forms = (log.all_forms[number] for number in set(log.forms[loop.start : loop.end + 1]))
+def _draws(form: Form) -> bool:
+    """Return whether an operator draws numbers, perhaps from a generator of its own."""
     # Fused attention has the tag for the sake of its dropout, which the global generator shows.
-    return any(
-        torch.Tag.nondeterministic_seeded in getattr(form.func, "tags", ())
-        for form in forms
-        if "attention" not in form.name
-    )
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(form.func, "tags", ())
+    return is_tagged and "attention" not in form.name
+
+
+def has_random_operator(log: Log, loop: Loop) -> bool:
+    """Return whether any operator draws numbers while a loop runs."""
+    return any(_draws(log.all_forms[form]) for form in set(log.forms[loop.start : loop.end + 1]))
+
+
+def draws_to_the_end(log: Log, loop: Loop) -> bool:
+    """Return whether a loop's state depends on numbers that its last round draws."""
+    return any(_draws(log.form(op)) for op in loop.rounds[-1])
+
+
+def tosses_a_coin(log: Log) -> bool:
+    """Return whether a pass draws a single number, as one does that chooses what to run."""
+    drawing = {number for number, form in enumerate(log.all_forms) if _draws(form)}
+    ops = (op for op, form in enumerate(log.forms) if form in drawing) if drawing else ()
+    values = (log.first_value[op] for op in ops)
+    return any(value < len(log.writers) and log.geometry(value).elements == 1 for value in values)
 
 
 def is_noisy(staging: Staging, log: Log, loop: Loop) -> bool:

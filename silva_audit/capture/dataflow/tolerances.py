@@ -106,3 +106,7 @@ FAR_BEYOND_ANY_LIMIT = 0.1
 CONVERGED_SEVERITY = 1e-5
 # A run that cannot be screened goes before all that pass at the default `max-residual`.
 UNMEASURED_SEVERITY = 1e-3
+
+# A value that a loop rewrites is on its way if it gets this share as far as its steps would in a
+# line. Rounding gets half as far, and a random walk 0.7.
+REWRITE_STRAIGHTNESS = 0.85

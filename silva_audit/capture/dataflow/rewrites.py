@@ -1,0 +1,91 @@
+"""What the rounds of a hand-written loop go on changing in the model.
+
+Neither a replay nor a marked f need hold those writes. So if a pass has changed the model at all,
+it is made once more, and the changed attributes are read at three moments of each loop.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from silva_networks.packing import as_real
+
+from ...runtime.snapshot import Place
+from ..equilibrium import Key
+from ..recorder import Recorder
+from . import tolerances as tol
+from .loops import Loop
+from .passes import Staging, recorded_pass
+from .recording import Event, Recording
+
+Values = dict[Place, Any]
+
+
+class Rewrites:
+    """Tells which of the `changed` places are changed by the later rounds of each solve's loop."""
+
+    def __init__(self, staging: Staging, loops: Mapping[Key, Loop], changed: set[Place]) -> None:
+        self._staging, self._changed = staging, changed
+        self._moments = {key: _moments_of(loop) for key, loop in loops.items()}
+        self.wanted = {op for moments in self._moments.values() for op in moments}
+        self._heard: dict[int, Values] = defaultdict(dict)
+
+    def of(self, key: Key) -> Values:
+        """Return the last value of each place that a solve's loop keeps moving one way."""
+        if not self._changed or key not in self._moments:
+            return {}
+        readings = [self._readings[op] for op in self._moments[key]]
+        return {
+            place: value
+            for place, value in readings[-1].items()
+            if _keeps_moving([each.get(place) for each in readings])
+        }
+
+    @cached_property
+    def _readings(self) -> dict[int, Values]:
+        recorded_pass(self._staging, self._tap)
+        return self._heard
+
+    def _tap(self, recorder: Recorder, recording: Recording) -> AbstractContextManager[None]:
+        self._root, recording.listener = recorder.subject.root, self
+        return nullcontext()
+
+    def hear(self, event: Event) -> None:
+        """Take the last operation of a round, as it runs."""
+        for path, name in self._changed:
+            value = getattr(self._root.get_submodule(path), name, None)
+            if isinstance(value, nn.Parameter):
+                value = nn.Parameter(value.detach().clone(), value.requires_grad)
+            elif isinstance(value, Tensor):
+                value = value.detach().clone()
+            self._heard[event.op][path, name] = value
+
+
+def _moments_of(loop: Loop) -> list[int]:
+    """Return the last operations of the rounds that end each third of a loop."""
+    last = len(loop.rounds) - 1
+    return sorted({loop.rounds[last * third // 3][-1] for third in (1, 2, 3)})
+
+
+def _keeps_moving(values: list[Any]) -> bool:
+    """Return whether each value differs from the one before, and not just by going to and fro."""
+    if any(value is None for value in values):
+        return False
+    vectors = [_as_vector(value) for value in values]
+    if len({vector.shape for vector in vectors}) > 1:
+        return True
+    steps = torch.stack(vectors).diff(dim=0).nan_to_num(0, 0, 0)
+    lengths = steps.norm(dim=1)
+    is_straight = steps.sum(0).norm() > tol.REWRITE_STRAIGHTNESS * lengths.sum()
+    return bool(lengths.all() and is_straight)
+
+
+def _as_vector(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return as_real(value.detach()).flatten().cpu().double()
+    return torch.tensor([value.real], dtype=torch.float64, device="cpu")

@@ -1,0 +1,81 @@
+"""The hazards of a hand-written loop that calls of its f do not show.
+
+A marked f may leave out the loop's dropout, and a replay holds still what the loop does to the
+weights. Either way the iteration that really runs is no fixed map.
+"""
+
+from typing import Any
+
+from torch import nn
+
+from ..capture.equilibrium import Equilibrium
+from ..capture.forward_pass import ForwardPass
+from ..runtime.isolation import own_randomness
+from ..runtime.snapshot import Place
+from . import tolerances as tol
+from .blame import relative_gap
+from .probe import Probe, repeat_noise
+
+
+def noise_around(twin: Probe) -> float:
+    """Return the residual that a marked loop's own random numbers leave, if it is too large."""
+    if not twin.equilibrium.loop_draws:
+        return 0.0
+    residual = twin.residuals(twin.returned).nan_to_num(0, 0, 0).max().item()
+    return residual if residual > twin.targets.residual else 0.0
+
+
+def memory_around(
+    probe: Probe, solve: Equilibrium, of_pass: ForwardPass, explained: set[str]
+) -> list[Place]:
+    """Return what a solve's loop keeps changing in the model, if the next pass then differs.
+
+    So a count of the steps or a copy of the last state is no memory. Nor is anything in the
+    modules at the paths `explained`.
+    """
+    reruns, root = probe.require_reruns(), probe.subject.root
+    moving = of_pass.rewrites.of(solve.key) if of_pass.rewrites else {}
+    if not moving:
+        return []
+    probe.subject.reset(train=False)
+    values = {
+        (path, name): value
+        for (path, name), value in sorted(moving.items())
+        if path not in explained and hasattr(root.get_submodule(path), name)
+    }
+
+    def matters(some: dict[Place, Any]) -> bool:
+        if _moves(probe, probe.equilibrium, reruns.original, some):
+            return True
+        return of_pass is not reruns.original and _moves(probe, solve, of_pass, some)
+
+    if not values or not matters(values):
+        return []
+    if not 1 < len(values) <= tol.MOST_BLAMED_ALONE:
+        return list(values)
+    return [place for place in values if matters({place: values[place]})] or list(values)
+
+
+def _moves(
+    probe: Probe, solve: Equilibrium, of_pass: ForwardPass, values: dict[Place, Any]
+) -> bool:
+    """Return whether a solve has another f in a pass that finds these values in the model."""
+    reruns = probe.require_reruns()
+    paths = {f"{path}.{name}".lstrip("."): value for (path, name), value in values.items()}
+    other = reruns.runner.with_attributes(paths).capture(
+        of_pass.call, train=of_pass is not reruns.original
+    )
+    twin = other.counterpart(solve, of_pass)
+    if twin is None or twin.z.shape != solve.z.shape:
+        return False
+    noise = tol.CARRIED_OVER if solve.z.is_cpu else repeat_noise(solve.z)
+    # A replay takes a weight that is rebound in each round for a part of the state.
+    is_a_weight = any(isinstance(value, nn.Parameter) for value in values.values())
+    if is_a_weight and relative_gap(solve.z, twin.z) > noise:
+        return True
+    images = []
+    for each in (solve, twin):
+        each.bindings.restore()
+        with own_randomness(probe.targets.seed):
+            images.append(each.f(solve.z))
+    return relative_gap(*images) > noise
