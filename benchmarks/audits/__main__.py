@@ -17,7 +17,7 @@ import torch
 from silva_audit import Report, audit
 
 from ..processes import COMMAND, cost
-from ..timing import heading, row
+from ..timing import TURNS, heading, row
 from ..words import picked
 from .models import CASES, Built, Case, chain, convolutional, dense_loop
 
@@ -49,7 +49,7 @@ def forward_seconds(built: Built) -> float:
     """The least CPU time of three forward passes."""
     model, inputs = built
     times = []
-    for _ in range(3):
+    for _ in range(TURNS):
         began = time.process_time()
         model(*inputs)
         times.append(time.process_time() - began)
@@ -65,11 +65,21 @@ def audited(built: Built, effort: str) -> Report:
 def audit_seconds(built: Built, effort: str) -> float:
     """The least CPU time of three audits. One collection of garbage can double a short one."""
     times = []
-    for _ in range(3):
+    for _ in range(TURNS):
         began = time.process_time()
         audit(*built, effort=effort)
         times.append(time.process_time() - began)
     return min(times)
+
+
+def fastest_audit(built: Built, effort: str) -> tuple[Report, float]:
+    """The fastest of three audits, and the least time of the forward passes between them.
+
+    A process's first passes pay for fresh pages of memory, which would flatter the audit.
+    """
+    turns = [(audited(built, effort), forward_seconds(built)) for _ in range(TURNS)]
+    reports, units = zip(*turns, strict=True)
+    return min(reports, key=lambda report: report.provenance.seconds), min(units)
 
 
 def through_the_api() -> None:
@@ -77,9 +87,8 @@ def through_the_api() -> None:
     heading("Whole audits, through `audit`", "State", "Tuned on", *columns)
     for case in picked_cases():
         built = case.built()
-        unit = forward_seconds(built)
         for effort in picked(list(TARGETS)):
-            report = audited(built, effort)
+            report, unit = fastest_audit(built, effort)
             seconds, stages = report.provenance.seconds, report.provenance.stages
             profile = ", ".join(
                 f"{stage} {stages[stage] / unit:.1f}"
@@ -97,7 +106,7 @@ def through_the_command() -> None:
     os.environ |= {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
     for case in picked_cases():
         model, inputs = built = case.built()
-        unit = forward_seconds(built)
+        _, unit = fastest_audit(built, "quick")
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "factory.py").write_text(FACTORY.format(name=case.name))
             torch.save({"model": model.state_dict(), "inputs": inputs}, Path(folder, "model.pt"))
