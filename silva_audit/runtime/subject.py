@@ -13,7 +13,8 @@ from .call import Call
 from .isolation import own_randomness, without_cudnn
 from .masks import real_positions
 from .own_generators import restoring_own_generators
-from .snapshot import Place, Snapshot, held_tensors, reachable
+from .references import reachable
+from .snapshot import Place, Snapshot, held_tensors
 from .weights import keeper_of, keeping_weights
 
 Kind = TypeVar("Kind")

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from ...capture.recorder import unheard
 from ...errors import AuditError
 from ...runtime.isolation import TURN, leaving_no_trace
-from ...runtime.snapshot import reachable
+from ...runtime.references import reachable
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
