@@ -65,8 +65,6 @@ class Equilibrium:
     """False if f is known to be only torch's and our layers, each used once."""
     declared: bool = False
     """Whether it was pointed out after its loop had run, as by `mark`."""
-    loop_draws: bool = False
-    """Whether the loop that a mark stands for draws random numbers up to its last round."""
     solver_is_assumed: bool = False
     """Whether `solver` is only a default, which a look at the loop itself may correct."""
     attached_state: Any = None

@@ -53,6 +53,8 @@ class ForwardPass:
     """Returns what a pass with some of the `overwrites` need not compute."""
     rewrites: Rewrites | None = None
     """Tells what the rounds of its hand-written loops go on changing in the model."""
+    redraws: Mapping[Key, Callable[[], bool]] = field(default_factory=dict)
+    """For each hand-written loop that may draw, the trial of whether late draws move its state."""
     tosses_a_coin: bool = False
     """Whether it might have run other code under another seed."""
     shortcuts: dict[tuple[Key, bool], Shortcut] = field(default_factory=dict)

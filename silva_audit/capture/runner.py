@@ -14,9 +14,10 @@ from silva_networks.packing import is_inexact
 from ..errors import AuditError, describe
 from ..report.loops import STEERS, ConsideredLoop
 from ..runtime.call import Call, copied
-from ..runtime.isolation import own_randomness, states_outside_torch
+from ..runtime.isolation import own_randomness
 from ..runtime.snapshot import Bindings, taking_turns
 from ..runtime.subject import Subject
+from ..runtime.variables import Place, variables_of
 from .adapter import Adapter, blaming
 from .dataflow.discovery import Discovery, Surveys, discover, without_recording
 from .dataflow.memory import rewritten_buffer
@@ -50,6 +51,8 @@ class Runner:
     """Settings that replace those of the solves that adapters run."""
     attributes: Mapping[str, Any] = field(default_factory=dict)
     """Values that replace those of the model's attributes, by their dotted paths."""
+    planted: Mapping[Place, Any] = field(default_factory=dict)
+    """Values that each pass finds in some of the model's variables, as an earlier one left them."""
     finds_loops: bool = True
     """Whether to record passes in search of hand-written loops, which slows every solve."""
     max_radius: float = 1.0
@@ -71,6 +74,10 @@ class Runner:
     def with_attributes(self, values: Mapping[str, Any]) -> "Runner":
         """Return a runner under which some more of the model's attributes have other values."""
         return replace(self, attributes={**self.attributes, **values}, _surveys=Surveys())
+
+    def with_planted(self, values: Mapping[Place, Any]) -> "Runner":
+        """Return a runner whose passes find these values in the model's variables."""
+        return replace(self, planted=values, _surveys=Surveys())
 
     def capture(
         self,
@@ -105,7 +112,7 @@ class Runner:
             loops = [self._with_its_memory(loop, discovery, call) for loop in loops]
             unseen = self._out_of_sight(discovery, call)
             # The trial takes passes, and only the model as it stands is judged by it.
-            if not (unseen or self.changes or self.attributes) and tape is None:
+            if not (unseen or self.changes or self.attributes or self.planted) and tape is None:
                 unseen = _steered_from_outside(discovery)
             loops += unseen
         error = None
@@ -133,6 +140,7 @@ class Runner:
             mode_reads.may_add_a_loop or not sees_every_read,
             discovery.spared_by,
             discovery.rewrites,
+            discovery.redraws,
             discovery.tosses_a_coin,
         )
 
@@ -256,11 +264,14 @@ class Runner:
         subject = self.subject
         subject.reset(train)
         set_attributes(subject.root, self.attributes)  # The next reset undoes it.
+        for place, variable in variables_of(subject.root).items() if self.planted else ():
+            if place in self.planted:
+                variable.assign(self.planted[place])
         call = subject.prepared(call, cast=not subject.is_one_solve)
         recorder = Recorder(subject, call, steering)
         with (
             nullcontext() if steering.is_steered else subject.in_a_pass(),
-            own_randomness(self.seed),
+            subject.seeded(self.seed),
             torch.set_grad_enabled(grad),
             tape or nullcontext(),
         ):
@@ -268,11 +279,11 @@ class Runner:
                 if adapter.prepare:
                     with blaming(adapter):
                         adapter.prepare(subject.root)
-            generators = states_outside_torch() if train else None
+            generators = subject.states_outside_torch() if train else None
             with recorder.listening(self.adapters):
                 run = partial(subject.model, *call.args, **call.kwargs)
                 yield Stage(recorder, run, call.tensors)
-            recorder.drew_outside_torch = train and states_outside_torch() != generators
+            recorder.drew_outside_torch = train and subject.states_outside_torch() != generators
 
     def _inside(self, outer: Equilibrium, call: Call, is_recorded: bool) -> Discovery:
         """Return the solves that an adapter's transition runs, at the state where it ended.

@@ -1,7 +1,7 @@
 """The hazards of a hand-written loop that calls of its f do not show.
 
-A marked f may leave out the loop's dropout, and a replay holds still what the loop does to the
-weights. Either way the iteration that really runs is no fixed map.
+The loop may draw a new mask between two calls of f, and a replay holds still what the loop does to
+the weights. Either way the iteration that really runs is no fixed map.
 """
 
 from typing import Any
@@ -11,18 +11,19 @@ from torch import nn
 from ..capture.equilibrium import Equilibrium
 from ..capture.forward_pass import ForwardPass
 from ..runtime.isolation import own_randomness
-from ..runtime.snapshot import Place
+from ..runtime.variables import Place
 from . import tolerances as tol
 from .blame import relative_gap
 from .probe import Probe, repeat_noise
 
 
-def noise_around(twin: Probe) -> float:
-    """Return the residual that a marked loop's own random numbers leave, if it is too large."""
-    if not twin.equilibrium.loop_draws:
+def noise_around(twin: Probe, of_pass: ForwardPass) -> float:
+    """Return the residual that a loop's own random numbers leave, if it is too large."""
+    redraws = of_pass.redraws.get(twin.equilibrium.key)
+    if redraws is None:
         return 0.0
     residual = twin.residuals(twin.returned).nan_to_num(0, 0, 0).max().item()
-    return residual if residual > twin.targets.residual else 0.0
+    return residual if residual > twin.targets.residual and redraws() else 0.0
 
 
 def memory_around(
@@ -33,16 +34,9 @@ def memory_around(
     So a count of the steps or a copy of the last state is no memory. Nor is anything in the
     modules at the paths `explained`.
     """
-    reruns, root = probe.require_reruns(), probe.subject.root
+    reruns = probe.require_reruns()
     moving = of_pass.rewrites.of(solve.key) if of_pass.rewrites else {}
-    if not moving:
-        return []
-    probe.subject.reset(train=False)
-    values = {
-        (path, name): value
-        for (path, name), value in sorted(moving.items())
-        if path not in explained and hasattr(root.get_submodule(path), name)
-    }
+    values = {place: moving[place] for place in sorted(moving) if place[0] not in explained}
 
     def matters(some: dict[Place, Any]) -> bool:
         if _moves(probe, probe.equilibrium, reruns.original, some):
@@ -61,8 +55,7 @@ def _moves(
 ) -> bool:
     """Return whether a solve has another f in a pass that finds these values in the model."""
     reruns = probe.require_reruns()
-    paths = {f"{path}.{name}".lstrip("."): value for (path, name), value in values.items()}
-    other = reruns.runner.with_attributes(paths).capture(
+    other = reruns.runner.with_planted(values).capture(
         of_pass.call, train=of_pass is not reruns.original
     )
     twin = other.counterpart(solve, of_pass)

@@ -98,7 +98,7 @@ def _around_f(
         return []
     hazards = []
     # In eval mode such noise leaves a residual, which is judged itself.
-    if mode == "train" and (residual := noise_around(twin)):
+    if mode == "train" and (residual := noise_around(twin, of_pass)):
         hazards.append(_hazard(probe, None, mode, kind="random", size=residual, outside_f=True))
     settling = {each.where or "" for each in known}
     places = memory_around(probe, twin.equilibrium, of_pass, settling)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from ..runtime.isolation import own_randomness
-from ..runtime.snapshot import Place, held_tensors
+from ..runtime.snapshot import held_tensors
+from ..runtime.variables import Place
 from . import tolerances as tol
 from .probe import Probe
 from .rewinding import Rewinder

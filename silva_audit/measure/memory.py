@@ -1,5 +1,6 @@
 """Finding what a call of f changes in the model."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..runtime.isolation import own_randomness
-from ..runtime.snapshot import Place, held_numbers, held_tensors, same_values
+from ..runtime.snapshot import held_tensors, same_values
+from ..runtime.variables import Place, variables_of
 from . import tolerances as tol
 from .blame import culprits, module_calls, paths_of, relative_gap
 from .lasting import never_settling
@@ -70,16 +72,17 @@ def find_memory(probe: Probe, before: Rewinder, other: Tensor, is_random: bool) 
             Memory(path, [], size, False)
             for path in _paths_with_hidden_memory(probe, before, other)
         ]
-    if not changed:
-        return [] if before.is_untouched else _slow_counters(probe, before, after)
     drifting = _differing(here, there) | lasting
     by_module: dict[str, list[str]] = defaultdict(list)
     for path, name in sorted(changed):
         by_module[path].append(name)
-    return [
+    found = [
         Memory(path, names, size, settles=drifting.isdisjoint((path, name) for name in names))
         for path, names in by_module.items()
     ]
+    if not before.is_untouched and not is_random and all(each.settles for each in found):
+        found += _slow_counters(probe, before, after)
+    return found
 
 
 def find_running_extremes(probe: Probe, before: Rewinder, other: Tensor) -> list[Memory]:
@@ -112,26 +115,42 @@ def _paths_with_hidden_memory(probe: Probe, before: Rewinder, other: Tensor) -> 
 
 
 def _slow_counters(probe: Probe, before: Rewinder, after: Callable[..., Tensor]) -> list[Memory]:
-    """Return the numbers that each call of f moves, and that in the long run move f.
+    """Return the single numbers that each call of f moves, and that in the long run move f.
 
     `after(*states)` rewinds the model, and returns the last of f's results at some states.
     """
     root, readings = probe.subject.root, []
-    for calls in (1, 2, 3):
+    for calls in (3, 2, 1):
         fz = after(*[probe.z] * calls)
-        readings.append(held_numbers(root))
+        readings.append(_single_numbers(root))
+    before.restore()
     found = []
-    for path, name in sorted(set.intersection(*map(set, readings))):
-        first, second, third = (each[path, name] for each in readings)
+    for path, name in sorted(set(_single_numbers(root)).intersection(*readings)):
+        third, second, first = (each[path, name] for each in readings)
         if second == first or not (third - second) / (second - first) > tol.SETTLED_PACE:
             continue
         before.restore()
-        setattr(root.get_submodule(path), name, third + tol.DISTANT_CALLS * (third - second))
         # A limit on the calls, or a table with a row for each, says nothing about f.
         with suppress(Exception), own_randomness(probe.targets.seed):
+            value, assign = variables_of(root)[path, name]
+            assign(value + tol.DISTANT_CALLS * (third - second))
             if (gap := relative_gap(fz, probe.f(probe.z))) > repeat_noise(probe.z):
                 found.append(Memory(path, [name], gap / tol.DISTANT_CALLS, settles=False))
     return found
+
+
+def _single_numbers(root: nn.Module) -> dict[Place, float]:
+    """Return the model's real numbers, and its tensors and arrays of one, as Python's numbers.
+
+    A module's own tensors are left out, since any lasting change of theirs is found anyway.
+    """
+    own = {(path, name) for path, name, _ in held_tensors(root)}
+    numbers = {
+        place: value.item() if hasattr(value, "item") else value
+        for place, (value, _) in variables_of(root).items()
+        if place not in own and math.prod(getattr(value, "shape", ())) == 1
+    }
+    return {place: each for place, each in numbers.items() if isinstance(each, int | float)}
 
 
 def _moved_by_the_pass(probe: Probe) -> set[Place]:

@@ -20,6 +20,11 @@ def measure_train_solve(probe: Probe, records: Records) -> TrainSolve:
     twin = probe if is_the_same else in_train_mode(probe)
     # Where f(z) is zero and z is not, all of the state is error.
     residual = twin.residuals(twin.returned).nan_to_num(float("nan"), 1.0)
+    if hazards and residual.max() > twin.targets.residual:
+        # A loop's f is captured as it begins, and its buffers have settled further by its end.
+        for _ in range(twin.equilibrium.solver.iterations or 0):
+            twin.f(twin.z)
+        residual = residual.fmin(twin.residuals(twin.returned))
     # A buffer that is still settling moves f from one call to the next.
     unsteadiness = tol.SETTLING_RESIDUAL * sum(hazard.size or 0.0 for hazard in hazards)
     residuals = (residual - unsteadiness).clamp(min=0).tolist()

@@ -48,8 +48,8 @@ def _failure(hazard: Hazard) -> Finding:
     )
     if hazard.outside_f:
         text = (
-            "In train mode the loop draws random numbers in each round, which the marked f leaves "
-            f"out. It ends at a residual of {number(hazard.size or 0.0)}."
+            "In train mode the loop keeps drawing random numbers outside f, such as a new mask. "
+            f"It ends at a residual of {number(hazard.size or 0.0)}."
         )
     if "drop" in (hazard.module or "").lower():
         cure = (
@@ -73,8 +73,8 @@ RULE = Rule(
     "point. The rule judges what `f` does, and not which modules it holds. Dropout passes if it "
     "is in the head, has `p=0`, or keeps one mask for the whole solve.",
     formula="two calls of `f` on one state differ, in eval or in train mode, which is tried "
-    "with gradients off and on. A solve that only training runs counts too, as does noise that "
-    "keeps a marked loop from the fixed point of its `f`. At a fixed depth, only eval mode counts.",
+    "with gradients off and on. A solve that only training runs counts too, as do draws outside "
+    "`f` that keep a loop from its fixed point. At a fixed depth, only eval mode counts.",
     causes=("`f` holds `nn.Dropout`, `F.dropout`, attention dropout, stochastic depth or noise.",),
     cures=(
         "Use `SILVAVariationalDropout`, or draw the mask before the solve.",

@@ -32,7 +32,7 @@ _MOST_OBJECTS = 256
 _LARGEST_TENSOR = 2**16
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_TORCHS_OWN = frozenset(vars(nn.Module()))
+TORCHS_OWN = frozenset(vars(nn.Module()))
 _OUR_PACKAGES = ("silva_audit", "silva_networks")
 _EMPTY_BASES = ("object", "ABC", "Generic", "Protocol")
 _LIBRARY_FOLDERS = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
@@ -49,9 +49,11 @@ class Belongings:
     Attributes:
         modules: the registered modules, followed by those in containers and plain objects.
         containers: the dicts, lists, sets and deques. A plain object counts as its `__dict__`.
-        slots: each slot of a plain object, with that object.
+        slots: each slot of a plain object, with that object. A closure's cell has one too.
         tensors: the tensors in containers and plain objects.
-        outside_torch: the random generators, and the small NumPy arrays that can be written to.
+        arrays: the small NumPy arrays that can be written to.
+        generators: the random generators that have a state.
+        entered: the ids of all the objects that the search has met.
     """
 
     def __init__(self, root: nn.Module, elsewhere: Container[int] = ()) -> None:
@@ -61,14 +63,15 @@ class Belongings:
         self.containers: list[Any] = []
         self.slots: list[tuple[types.MemberDescriptorType, Any]] = []
         self.tensors: list[Tensor] = []
-        self.outside_torch: list[Any] = []
-        self._seen, self._elsewhere = set(self.registered), elsewhere
+        self.arrays: list[Any] = []
+        self.generators: list[Any] = []
+        self.entered, self._elsewhere = set(self.registered), elsewhere
         for module in self.modules:  # The list grows as unlisted ones are found.
             for name, value in vars(module).items():
-                if name in _TORCHS_OWN:
+                if name in TORCHS_OWN:
                     if isinstance(value, CONTAINERS):
                         self.containers.append(value)
-                elif isinstance(value, CONTAINERS) and _is_data(value):
+                elif isinstance(value, CONTAINERS) and is_data(value):
                     self.containers.append(value)
                 elif _may_change(value) and not isinstance(value, Tensor):
                     self._search(value)
@@ -77,8 +80,8 @@ class Belongings:
         pending, entered = deque([attribute]), 0
         while pending and entered < _MOST_OBJECTS:
             value = pending.popleft()
-            if id(value) not in self._seen and id(value) not in self._elsewhere:
-                self._seen.add(id(value))
+            if id(value) not in self.entered and id(value) not in self._elsewhere:
+                self.entered.add(id(value))
                 pending.extend(held for held in self._enter(value) if _may_change(held))
                 entered += 1
 
@@ -92,14 +95,19 @@ class Belongings:
                 self.tensors.append(value)
             return ()
         if isinstance(value, _GENERATORS):
-            self.outside_torch.append(value)
+            if not isinstance(value, random.SystemRandom):
+                self.generators.append(value)
+            return ()
+        if isinstance(value, types.FunctionType):
+            # What a closure refers to may be the user's own log, so it is not entered.
+            self.slots += [(CELL, cell) for cell in cells_of(value).values()]
             return ()
         if isinstance(value, np.ndarray):
             if value.flags.writeable and value.size <= _LARGEST_TENSOR:
-                self.outside_torch.append(value)
+                self.arrays.append(value)
             return ()
         if isinstance(value, (*CONTAINERS, tuple)):
-            return () if _is_data(value) else self._enter_container(value)
+            return () if is_data(value) else self._enter_container(value)
         attributes = getattr(value, "__dict__", {})
         kind: type = type(value)
         slots = [(slot, value) for slot in _slots_of(kind)]
@@ -109,7 +117,7 @@ class Belongings:
         ):
             return ()
         self.slots += slots
-        if hasattr(value, "__dict__") and not _is_data(attributes):
+        if hasattr(value, "__dict__") and not is_data(attributes):
             return [*self._enter_container(attributes), *in_slots]
         return in_slots
 
@@ -121,6 +129,8 @@ class Belongings:
         return [*items, vars(container)] if getattr(container, "__dict__", None) else items
 
 
+CELL = vars(types.CellType)["cell_contents"]
+"""The slot in which a cell holds a variable of a closure."""
 UNSET = object()
 """The value of an empty slot."""
 
@@ -129,11 +139,19 @@ def slot_value(slot: types.MemberDescriptorType, owner: Any) -> Any:
     """Return what an object holds in a slot, or `UNSET`."""
     try:
         return slot.__get__(owner)
-    except AttributeError:
+    except (AttributeError, ValueError):  # The second is a cell's.
         return UNSET
 
 
-def _is_data(container: Any) -> bool:
+def cells_of(function: types.FunctionType) -> dict[str, types.CellType]:
+    """Return the variables of a function's closure by their names, if it is the user's own."""
+    if not function.__closure__ or _is_a_library(str(function.__globals__.get("__name__"))):
+        return {}
+    return dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
+
+
+def is_data(container: Any) -> bool:
+    """Return whether a container is too long to be searched."""
     return len(container) > (_MOST_SETTINGS if isinstance(container, dict) else LONGEST_SEARCHED)
 
 
@@ -160,7 +178,7 @@ def _is_searched(kind: type) -> bool:
     """Return whether objects of a class are searched: containers, settings and the user's own."""
     if kind in (Tensor, nn.Parameter) or issubclass(kind, (nn.Module, tuple, *CONTAINERS)):
         return True
-    if kind is np.ndarray or issubclass(kind, _GENERATORS):
+    if kind in (np.ndarray, types.FunctionType) or issubclass(kind, _GENERATORS):
         return True
     package = str(kind.__module__).partition(".")[0]
     if package in _OUR_PACKAGES or issubclass(kind, Dataset):
@@ -172,12 +190,13 @@ def _is_searched(kind: type) -> bool:
     bases = [base for base in kind.__mro__ if base.__name__ not in _EMPTY_BASES]
     if any(base.__name__.endswith(("Config", "ConfigDict")) for base in bases):
         return True
-    return bool(bases) and not any(map(_is_from_a_library, bases))
+    return bool(bases) and not any(_is_a_library(str(base.__module__)) for base in bases)
 
 
-def _is_from_a_library(kind: type) -> bool:
-    name = str(kind.__module__)
-    if name.partition(".")[0] in (*sys.stdlib_module_names, "torch", "numpy"):
+@functools.lru_cache(maxsize=1024)
+def _is_a_library(name: str) -> bool:
+    """Return whether the Python module of this name is not the user's own."""
+    if name.partition(".")[0] in (*sys.stdlib_module_names, "torch", "numpy", *_OUR_PACKAGES):
         return True
     path = getattr(sys.modules.get(name), "__file__", None) or ""
     return path.startswith(_LIBRARY_FOLDERS) or "site-packages" in path

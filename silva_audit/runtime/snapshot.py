@@ -20,10 +20,6 @@ from .belongings import UNSET, Belongings, slot_value
 from .references import reachable
 from .weights import keeper_of
 
-Place = tuple[str, str]
-"""An attribute of the model: its module's path, and its own name."""
-_NUMBERS: Any = (int, float, np.number)
-
 
 class Attributes:
     """What every module's attributes are bound to, with the contents of containers and objects."""
@@ -105,16 +101,6 @@ def held_tensors(root: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
             yield path, name, tensor
 
 
-def held_numbers(root: nn.Module) -> dict[Place, float]:
-    """Return each attribute of a module that is one of Python's or NumPy's numbers."""
-    return {
-        (path, name): value
-        for path, module in root.named_modules()
-        for name, value in vars(module).items()
-        if isinstance(value, _NUMBERS) and not isinstance(value, bool)
-    }
-
-
 def _own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     own = (*module._parameters.items(), *module._buffers.items(), *vars(module).items())
     return [(name, t) for name, t in own if isinstance(t, Tensor) and not nn.parameter.is_lazy(t)]
@@ -130,7 +116,7 @@ def same_values(a: Tensor, b: Tensor) -> bool:
 
 
 class Snapshot(Attributes):
-    """A model's attributes, and the values and gradients of the tensors among them.
+    """A model's attributes, its tensors' values and gradients, and its small arrays' values.
 
     Without `parameters` their values are not copied, which is cheaper where nothing trains. Nor
     are those in `copies`, which holds the present values of some tensors by their ids. Modules
@@ -160,6 +146,7 @@ class Snapshot(Attributes):
             (t, t.data, self.copies[key], t.grad if t.is_leaf else None, t.requires_grad)
             for key, t in dense.items()
         ]
+        self._arrays = [(array, array.copy()) for array in belongings.arrays]
         # A graph that awaits its backward pass checks that what it saved is of the same version.
         self._versions = [
             (t, t._version, torch.autograd.grad_mode._unsafe_preserve_version_counter(t))
@@ -183,7 +170,7 @@ class Snapshot(Attributes):
 
         Values are compared, since a write through `.data` or NumPy leaves no other trace.
         """
-        if not self.is_bound_as_before():
+        if not self.is_bound_as_before() or not all(starmap(_same_bytes, self._arrays)):
             return False
         if any(tensor._version != version for tensor, version, _ in self._versions):
             return False
@@ -212,19 +199,11 @@ class Snapshot(Attributes):
                 with torch.inference_mode(storage.is_inference()):
                     tensor.data = storage.copy_(wanted) if fits else wanted.clone()
 
-    def changed_places(self, root: nn.Module) -> set[Place]:
-        """Return where the model now holds another tensor or number than it did."""
-        before = {id(module): attributes for module, attributes in self._modules}
-        changed = {
-            (path, name)
-            for path, name, tensor in held_tensors(root)
-            if tensor.layout == torch.strided
-            and not (id(tensor) in self.copies and same_values(tensor, self.copies[id(tensor)]))
-        }
-        for (path, name), number in held_numbers(root).items():
-            if before.get(id(root.get_submodule(path)), {}).get(name) is not number:
-                changed.add((path, name))
-        return changed
+    def has_a_copy_of(self, held: Any) -> bool:
+        """Return whether it has copied this very tensor or array, which still has those values."""
+        if isinstance(held, Tensor):
+            return id(held) in self.copies and same_values(held, self.copies[id(held)])
+        return any(held is array and _same_bytes(array, copy) for array, copy in self._arrays)
 
     @functools.cached_property
     def _parameters(self) -> list[tuple[Tensor, Tensor]]:
@@ -236,6 +215,9 @@ class Snapshot(Attributes):
             turns.last = None
         super().restore()
         self._restore_tensors()
+        for array, copy in self._arrays:
+            if not _same_bytes(array, copy):
+                np.copyto(array, copy)
         for tensor, version, preserver in self._versions:
             if tensor._version != version:
                 preserver.__exit__()
@@ -252,6 +234,11 @@ class Snapshot(Attributes):
             elif tensor.is_inference() and tensor.device != storage.device:
                 with torch.inference_mode():
                     tensor.data = storage
+
+
+def _same_bytes(a: Any, b: Any) -> bool:
+    """Return whether two NumPy arrays hold the same bytes."""
+    return bool(a.tobytes() == b.tobytes())
 
 
 def _shares_memory(a: Tensor, b: Tensor) -> bool:

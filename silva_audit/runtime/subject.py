@@ -8,13 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import AuditError, describe
+from .belongings import Belongings
 from .binding import forward_of, signature_of
 from .call import Call
-from .isolation import own_randomness, without_cudnn
+from .isolation import own_randomness, states_outside_torch, without_cudnn
 from .masks import real_positions
-from .own_generators import restoring_own_generators
+from .own_generators import restoring, states_of_others
 from .references import reachable
-from .snapshot import Place, Snapshot, held_tensors
+from .snapshot import Snapshot, held_tensors
+from .variables import Place, is_number, variables_of
 from .weights import keeper_of, keeping_weights
 
 Kind = TypeVar("Kind")
@@ -31,6 +33,7 @@ class Subject:
         paths: each submodule's dotted path, by its `id`.
         frozen: the modules that were in eval mode in a training model, and so stay in it.
         device: where the model is while it is borrowed, if that is one place.
+        given: what its variables held when it was borrowed.
     """
 
     def __init__(self, model: Callable[..., Any], holder: Any = None) -> None:
@@ -44,7 +47,9 @@ class Subject:
         }
         self.frozen = [m for m in self.root.modules() if self.root.training and not m.training]
         self.device: torch.device | None = None
+        self.given: dict[Place, Any] = {}
         self._borrows = 0
+        self._generators: list[Any] = []
         self._by_kind: dict[type, list[Any]] = {}
 
     def modules_of(self, kind: type[Kind]) -> list[Kind]:
@@ -66,7 +71,9 @@ class Subject:
         original, stack = None, ExitStack()
         self._borrows += 1
         try:
-            stack.enter_context(restoring_own_generators(self.root))
+            self._generators = Belongings(self.root).generators
+            stack.enter_context(restoring(self._generators))
+            self.given = {place: each.value for place, each in variables_of(self.root).items()}
             for parameter, _ in gradients:
                 parameter.grad = None
             self._snapshot = original = Snapshot(self.root)
@@ -108,8 +115,25 @@ class Subject:
         return self._snapshot.moved_parameters() if self._borrows else []
 
     def changed_places(self) -> set[Place]:
-        """Return where the model holds another tensor or number than `reset` would give it."""
-        return self._snapshot.changed_places(self.root) if self._borrows else set()
+        """Return where the model holds another value than `reset` would give it."""
+        changed = set()
+        for place, (value, _) in variables_of(self.root).items() if self._borrows else ():
+            if value is None or is_number(value):
+                if value is not self.given.get(place):
+                    changed.add(place)
+            elif _is_dense(value) and not self._snapshot.has_a_copy_of(value):
+                changed.add(place)
+        return changed
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Start the global generators and the model's own from a seed, and put them back after."""
+        with own_randomness(seed), restoring(self._generators, seed):
+            yield
+
+    def states_outside_torch(self) -> tuple[Any, ...]:
+        """Return the states of Python's and NumPy's generators, global or the model's own."""
+        return *states_outside_torch(), states_of_others(self._generators)
 
     @contextmanager
     def in_a_pass(self) -> Iterator[None]:
@@ -157,6 +181,10 @@ class Subject:
             if isinstance(ids, Tensor) and ids.ndim == 1 and not ids.is_floating_point():
                 return ids
         return None
+
+
+def _is_dense(held: Any) -> bool:
+    return not isinstance(held, Tensor) or held.layout == torch.strided
 
 
 def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:

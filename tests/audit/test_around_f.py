@@ -1,6 +1,8 @@
 """What a loop or a pass does to the model that a few calls of f do not show, and look-alikes."""
 
+import dataclasses
 import random
+import types
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from torch.nn.functional import dropout, normalize
 from torch.utils.checkpoint import checkpoint
 
 from silva_audit import audit, mark
-from silva_networks import SolverConfig, fixed_point
+from silva_networks import SILVAVariationalDropout, SolverConfig, fixed_point
 from tests.zoo.auditing import tripped
 
 
@@ -266,3 +268,194 @@ def test_own_generators_and_arrays_are_put_back_and_their_noise_is_still_seen():
     assert "random-transition" in failures(model)
     assert model.counts == 0
     assert torch.equal(draws(model, z), draws(built(), z))
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+
+def in_a_closure():
+    count = 0
+
+    def add(step):
+        nonlocal count
+        count += step
+        return count
+
+    return add
+
+
+def added_to_item(holder, key, step):
+    holder[key] += step
+    return float(holder[key])
+
+
+def added_to_attribute(holder, step):
+    holder.count += step
+    return holder.count
+
+
+COUNTERS = {
+    "held.count": (lambda: types.SimpleNamespace(count=0), added_to_attribute),
+    "held[0].count": (lambda: (Slotted(),), lambda held, n: added_to_attribute(held[0], n)),
+    "held['a'][0]": (lambda: {"a": [0]}, lambda held, n: added_to_item(held["a"], 0, n)),
+    "held['t']": (lambda: {"t": torch.tensor(0)}, lambda held, n: added_to_item(held, "t", n)),
+    "held": (lambda: np.zeros(1), lambda held, n: added_to_item(held, 0, n)),
+    "held[0][0].count": (lambda: [[in_a_closure()]], lambda held, n: held[0][0](n)),
+}
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+@pytest.mark.parametrize("kind", [Solved, Loop])
+@pytest.mark.parametrize("name", COUNTERS)
+def test_a_slow_counter_fails_wherever_it_is_held_if_f_reads_it(name, kind, is_read):
+    build, add = COUNTERS[name]
+
+    class Ageing(kind):
+        def step(self, z, x):
+            gain = 0.5 + add(self.held, 0) / 1e6 if is_read else 0.5
+            return torch.tanh(gain * self.layer(z) + x)
+
+    def counts(model, z):
+        add(model.held, 1)
+        return z
+
+    model = Ageing(counts, is_marked=True)
+    model.held = build()
+    report = audited(model)
+    assert report.verdict == ("fail" if is_read else "pass")
+    assert [hazard.changed for hazard in report.points[0].hazards] == ([[name]] if is_read else [])
+    assert add(model.held, 0) == 0
+
+
+def test_a_loops_average_fails_though_it_starts_as_none():
+    class Centring(Loop):
+        def step(self, z, x):
+            return super().step(z, x if self.log is None else x - self.log)
+
+    def averages(model, z):
+        mean = z.detach().mean(0)
+        model.log = 0 * mean if model.log is None else model.log.lerp(mean, 0.01)
+        return z
+
+    assert failures(Centring(averages, is_marked=True)) == {"stateful-transition"}
+
+
+def test_an_array_may_keep_an_average_of_the_inputs():
+    class Centring(Solved):
+        def forward(self, x):
+            if self.training:
+                self.log += 0.1 * (x.mean(0).numpy() - self.log)
+            return super().forward(x - torch.tensor(self.log))
+
+    model = Centring()
+    model.log = np.zeros(6, "float32")
+    assert not tripped(audited(model, effort="default"), "warn")
+
+
+class Masking(Loop):
+    """Too short to converge in training, where it may draw a new mask after each step."""
+
+    def __init__(self, draw, redraws, is_marked):
+        super().__init__(is_marked=is_marked)
+        self.draw, self.redraws, self.own = draw, redraws, np.random.default_rng(0)
+
+    def forward(self, x):
+        z, mask = torch.zeros_like(x), self.draw(self, x) if self.training else 1.0
+        for _ in range(5 if self.training else 18):
+            z = torch.tanh(0.5 * mask * self.layer(z) + x)
+            if self.training:
+                drawn = self.draw(self, x)
+                mask = drawn if self.redraws else mask
+        if self.is_marked:
+            mark(lambda z: torch.tanh(0.5 * mask * self.layer(z) + x), torch.zeros_like(x), z)
+        return z
+
+
+@pytest.mark.parametrize("redraws", [False, True])
+@pytest.mark.parametrize(
+    "draw, is_marked",
+    [
+        (lambda model, x: dropout(torch.ones_like(x), 0.2), False),
+        (lambda model, x: dropout(torch.ones_like(x), 0.2), True),
+        (lambda model, x: 2 * random.random(), True),
+        (lambda model, x: 2 * model.own.random(), True),
+    ],
+)
+def test_a_mask_that_is_drawn_anew_between_the_steps_fails(draw, is_marked, redraws):
+    expected = {"random-transition"} if redraws else set()
+    assert failures(Masking(draw, redraws, is_marked)) == expected
+
+
+@pytest.mark.parametrize("resets", [False, True])
+def test_a_held_mask_fails_if_each_round_resets_it(resets):
+    class Dropping(Loop):
+        def step(self, z, x):
+            return super().step(self.drop(z), x)
+
+    def reset(model, z):
+        model.drop.reset_mask()
+        return z
+
+    model = Dropping(reset if resets else nothing)
+    model.drop = SILVAVariationalDropout(0.2)
+    assert failures(model) == ({"random-transition"} if resets else set())
+
+
+@pytest.mark.parametrize("coin", [random.random, lambda: torch.rand(())])
+@pytest.mark.parametrize("ends", [False, True])
+def test_a_coin_may_end_a_loop_early_or_skip_a_whole_step(coin, ends):
+    class Halting(Loop):
+        def forward(self, x):
+            z = torch.zeros_like(x)
+            for k in range(7 if self.training else 18):
+                if self.training and k > 3 and coin() < 0.4:
+                    if ends:
+                        break
+                    continue
+                z = self.step(z, x)
+            return mark(lambda z: self.step(z, x), torch.zeros_like(x), z)
+
+    model = Halting()
+    model.gain = 0.9
+    for seed in range(3):
+        assert failures(model, seed=seed) == set()
+
+
+@pytest.mark.parametrize(
+    "generator, draw",
+    [
+        (np.random.default_rng(0), lambda own: int(own.integers(18, 40))),
+        (random.Random(0), lambda own: own.randint(18, 40)),
+        (torch.Generator(), lambda own: int(torch.randint(18, 40, (), generator=own))),
+    ],
+)
+def test_training_may_draw_its_depth_from_its_own_generator(generator, draw):
+    class RandomlyDeep(Loop):
+        def forward(self, x):
+            z = torch.zeros_like(x)
+            for _ in range(draw(self.own) if self.training else 18):
+                z = self.step(z, x)
+            return z
+
+    model = RandomlyDeep()
+    model.own = generator
+    assert failures(model) == set()
+
+
+def test_a_norm_that_settles_during_a_loop_leaves_no_residual_in_training():
+    class Long(Loop):
+        def forward(self, x):
+            z = torch.zeros_like(x)
+            for _ in range(40):
+                z = self.step(z, x)
+            return z
+
+    model = Long()
+    model.layer.weight.data = torch.diag(torch.tensor([1, 0.9, 0.1, 0.1, 0.1, 0.1]))
+    nn.utils.spectral_norm(model.layer)
+    # As after a step of training, the power iteration has yet to find the first singular vector.
+    for vector in (model.layer.weight_u, model.layer.weight_v):
+        vector.copy_(normalize(torch.tensor([1.0, 3, 0, 0, 0, 0]), dim=0))
+    assert not tripped(audited(model, effort="default"), "warn")

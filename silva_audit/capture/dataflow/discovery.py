@@ -17,7 +17,7 @@ from .loop_tap import LoopTap
 from .loops import Loop
 from .marks import marked_loop
 from .memory import buffers_read
-from .noise import draws_to_the_end, tosses_a_coin
+from .noise import has_random_operator, redraws, tosses_a_coin
 from .passes import Staging, plain_pass, recorded_pass
 from .rewrites import Rewrites
 from .runs import worst_runs
@@ -54,6 +54,7 @@ class Discovery:
     spared_by: Callable[[Sequence[Overwrite]], Spared | None] | None = None
     """Returns what a pass with some of the `overwrites` need not compute."""
     rewrites: Rewrites | None = None
+    redraws: Mapping[Key, Callable[[], bool]] = field(default_factory=dict)
     tosses_a_coin: bool = False
     """Whether it is known to draw a single number, or one outside torch."""
 
@@ -173,7 +174,9 @@ class _Outcome:
                 ends := early_ends_of(survey.log, loop, survey.needed, done.output_values)
             ):
                 early_ends.setdefault(entry.place, ends)
-        changed = done.recorder.subject.changed_places() if self._loops else set()
+        subject = done.recorder.subject
+        # A variable that the pass has made, such as a new entry of a log, cannot be planted.
+        changed = subject.changed_places() & subject.given.keys() if self._loops else set()
         return Discovery(
             equilibria=self._equilibria,
             output=done.output,
@@ -187,6 +190,11 @@ class _Outcome:
             steering_export=partial(find_steering_export, survey, done.log, self._trials),
             spared_by=partial(spared_by, done.log, done.output_values),
             rewrites=Rewrites(self._trials.staging, self._loops, changed),
+            redraws={
+                key: partial(redraws, self._trials.staging, survey.log, loop)
+                for key, loop in self._loops.items()
+                if done.recorder.drew_outside_torch or has_random_operator(survey.log, loop)
+            },
             tosses_a_coin=done.recorder.drew_outside_torch or tosses_a_coin(done.log),
         )
 
@@ -199,7 +207,6 @@ class _Outcome:
             seen = runs[-1].captured() if runs else None
             if marked in self._equilibria:
                 informed = _informed(marked, seen) if isinstance(seen, Captured) else marked
-                informed = replace(informed, loop_draws=draws_to_the_end(self._survey.log, loop))
                 self._equilibria[self._equilibria.index(marked)] = informed
                 self._loops[marked.key] = loop
             return entry(outcome="point", reason="a mark stands for it", point=marked.name)

@@ -1,5 +1,6 @@
 """What a pass or a loop does with random numbers, where no captured f can show that."""
 
+import sys
 from contextlib import ExitStack
 
 import torch
@@ -7,8 +8,8 @@ from torch import Tensor
 
 from silva_networks.packing import as_real, is_inexact
 
-from ...runtime.isolation import own_randomness
 from ..recorder import Recorder
+from . import tolerances as tol
 from .compare import repeats
 from .log import Form, Log
 from .look_alikes import makers_of_the_state
@@ -29,11 +30,6 @@ def has_random_operator(log: Log, loop: Loop) -> bool:
     return any(_draws(log.all_forms[form]) for form in set(log.forms[loop.start : loop.end + 1]))
 
 
-def draws_to_the_end(log: Log, loop: Loop) -> bool:
-    """Return whether a loop's state depends on numbers that its last round draws."""
-    return any(_draws(log.form(op)) for op in loop.rounds[-1])
-
-
 def tosses_a_coin(log: Log) -> bool:
     """Return whether a pass draws a single number, as one does that chooses what to run."""
     drawing = {number for number, form in enumerate(log.all_forms) if _draws(form)}
@@ -44,33 +40,61 @@ def tosses_a_coin(log: Log) -> bool:
 
 def is_noisy(staging: Staging, log: Log, loop: Loop) -> bool:
     """Return whether a loop ends on another state if the generators are reseeded as it begins."""
-    first, second = (_Reseeding(log, loop, seed).last_state(staging) for seed in (1, 2))
-    return len(first) != len(second) or not all(map(repeats, first, second))
+    first, second = (_Reseeding(log, loop, loop.start, seed).course(staging) for seed in (1, 2))
+    parts = len(makers_of_the_state(log, loop.rounds, loop.step).intersection(loop.rounds[-1]))
+    return len(first) != len(second) or not all(map(repeats, first[-parts:], second[-parts:]))
+
+
+def redraws(staging: Staging, log: Log, loop: Loop) -> bool:
+    """Return whether a loop's states depend on numbers that it draws from halfway on.
+
+    They do not under a mask that is held. Nor do they if a coin only ends the loop, or skips a
+    whole step, since the same states then come in the same order.
+    """
+    halfway = loop.rounds[(len(loop.rounds) - 1) // 2][0]
+    first, second = (_Reseeding(log, loop, halfway, seed).course(staging) for seed in (1, 2))
+    return not all(map(repeats, first, second))
 
 
 class _Reseeding:
-    """Seeds the generators after a loop's first operation, and keeps its last state."""
+    """Seeds the generators after one operation of a loop, and follows the states from there."""
 
-    def __init__(self, log: Log, loop: Loop, seed: int) -> None:
-        self._start, self._seed = loop.start, seed
+    def __init__(self, log: Log, loop: Loop, start: int, seed: int) -> None:
+        self._start, self._seed, self._owner = start, seed, loop.owner
         makers = makers_of_the_state(log, loop.rounds, loop.step)
-        self.wanted = {loop.start, loop.end, *makers.intersection(loop.rounds[-1])}
+        # Other draws may give the later operations other numbers, so they are known by their keys.
+        self._keys = {log.keys[op] for op in makers}
+        self._count = sum(log.keys[op] in self._keys for op in range(start + 1, loop.end + 1))
+        self.wanted = range(start, sys.maxsize)
         self._seeded = ExitStack()
-        self._state: list[Tensor] = []
+        self._course: list[Tensor] = []
 
-    def last_state(self, staging: Staging) -> list[Tensor]:
-        """Return the loop's last state in a new pass."""
+    def course(self, staging: Staging) -> list[Tensor]:
+        """Return the parts of each state in a new pass, folded, up to as many as there were."""
         recorded_pass(staging, self._tap)
-        return self._state
+        return self._course
 
     def _tap(self, recorder: Recorder, recording: Recording) -> ExitStack:
-        recording.listener = self
+        self._subject, self._log, recording.listener = recorder.subject, recording.log, self
         return self._seeded
 
     def hear(self, event: Event) -> None:
         """Take one of the `wanted` operations, as it runs."""
         if event.op == self._start:
-            self._seeded.enter_context(own_randomness(self._seed))
-        else:
-            tensors = (value.tensor for value in event.values if is_inexact(value.tensor))
-            self._state += [as_real(tensor.to_dense()).clone() for tensor in tensors]
+            self._seeded.enter_context(self._subject.seeded(self._seed))
+        elif len(self._course) < self._count and self._makes_a_state(event.op):
+            self._course.append(_folded(event))
+
+    def _makes_a_state(self, op: int) -> bool:
+        log = self._log
+        return log.keys[op] in self._keys and self._owner in log.calls.ancestors(log.call_of[op])
+
+
+def _folded(event: Event) -> Tensor:
+    """Return a few sums to which every floating-point entry of an operation's values adds."""
+    sums = torch.zeros(tol.FOLDED_ENTRIES, device="cpu")
+    for tensor in (value.tensor for value in event.values if is_inexact(value.tensor)):
+        entries = as_real(tensor.detach().to_dense()).flatten().float().nan_to_num(0, 0, 0)
+        padded = torch.nn.functional.pad(entries, (0, -len(entries) % tol.FOLDED_ENTRIES))
+        sums += padded.view(-1, tol.FOLDED_ENTRIES).sum(0).cpu()
+    return sums

@@ -10,12 +10,13 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from silva_networks.packing import as_real
 
-from ...runtime.snapshot import Place
+from ...runtime.variables import Place, variables_of
 from ..equilibrium import Key
 from ..recorder import Recorder
 from . import tolerances as tol
@@ -57,13 +58,16 @@ class Rewrites:
 
     def hear(self, event: Event) -> None:
         """Take the last operation of a round, as it runs."""
-        for path, name in self._changed:
-            value = getattr(self._root.get_submodule(path), name, None)
+        variables = variables_of(self._root)
+        for place in self._changed & variables.keys():
+            value = variables[place].value
             if isinstance(value, nn.Parameter):
                 value = nn.Parameter(value.detach().clone(), value.requires_grad)
             elif isinstance(value, Tensor):
                 value = value.detach().clone()
-            self._heard[event.op][path, name] = value
+            elif isinstance(value, np.ndarray):
+                value = value.copy()
+            self._heard[event.op][place] = value
 
 
 def _moments_of(loop: Loop) -> list[int]:
@@ -88,4 +92,4 @@ def _keeps_moving(values: list[Any]) -> bool:
 def _as_vector(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return as_real(value.detach()).flatten().cpu().double()
-    return torch.tensor([value.real], dtype=torch.float64, device="cpu")
+    return torch.from_numpy(np.array(value.real, dtype=float).ravel())

@@ -110,3 +110,5 @@ UNMEASURED_SEVERITY = 1e-3
 # A value that a loop rewrites is on its way if it gets this share as far as its steps would in a
 # line. Rounding gets half as far, and a random walk 0.7.
 REWRITE_STRAIGHTNESS = 0.85
+# To compare two runs of a loop, each state is kept as this many sums. A prime mixes all its axes.
+FOLDED_ENTRIES = 4093
