@@ -1,6 +1,7 @@
 """A layer's forward pass, with our solver or with a peer's in its place."""
 
 import copy
+import math
 from collections.abc import Callable
 
 from torch import Tensor, nn
@@ -10,15 +11,20 @@ from silva_networks.solvers import Problem, SolverResult, observing
 
 from .settings import Setting, Solve, build_solver, silva_config
 
+_ANOTHER_FIXED_POINT = 1e-2
+
 
 class Layer:
     """A layer's forward pass, as a `contest.Job`.
 
     With `lends_kernels`, a peer gets the transition in the form that the layer's own solve calls.
+    With `wanted`, a state is right only at that fixed point, since a row may have several.
     """
 
-    def __init__(self, layer: nn.Module, x: Tensor, lends_kernels: bool = False) -> None:
-        self.module, self.x, self.lends_kernels = layer, x, lends_kernels
+    def __init__(
+        self, layer: nn.Module, x: Tensor, lends_kernels: bool = False, wanted: Tensor | None = None
+    ) -> None:
+        self.module, self.x, self.lends_kernels, self.wanted = layer, x, lends_kernels, wanted
 
     def solved_by(self, solve: Solve) -> Tensor:
         """The layer's output when `solve` stands in for its own solver."""
@@ -51,4 +57,9 @@ class Layer:
 
     def residuals(self, z: Tensor) -> Tensor:
         fz = self.solved_by(lambda f, _: f(z))
-        return (fz - z).flatten(1).norm(dim=1) / fz.flatten(1).norm(dim=1)
+        sizes = fz.flatten(1).norm(dim=1)
+        residuals = (fz - z).flatten(1).norm(dim=1) / sizes
+        if self.wanted is not None:
+            distances = (z - self.wanted).flatten(1).norm(dim=1) / sizes
+            residuals[distances > _ANOTHER_FIXED_POINT] = math.inf
+        return residuals

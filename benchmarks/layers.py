@@ -8,7 +8,6 @@ so that only the solver differs. The third is for a training step with implicit 
 gradient error of 1e-3, on the terms of the first.
 """
 
-import torch
 from torch import Tensor
 
 from silva_networks.solvers import SolverConfig
@@ -21,15 +20,16 @@ from .trained_layers import LAYER_CASES, LayerCase, trained
 
 
 @stored
-def layer_target_and_gradient(case: LayerCase) -> tuple[Tensor, Tensor] | None:
-    """The exact gradient is plain autograd's, through damped steps in float64, if those settle."""
+def exact_step(case: LayerCase) -> tuple[Tensor, Tensor, Tensor] | None:
+    """A state, a target and autograd's gradient, through damped steps in float64 if they settle."""
     layer, x = trained(case)
     target, x = layer(x).roll(1, 0), x.double()
     layer.config = SolverConfig(alpha=0.7, max_iter=600, tol=1e-8, stop_mode="relative")
-    if not layer.double()(x, return_result=True).converged:
+    result = layer.double()(x, return_result=True)
+    if not result.converged:
         return None
     layer.requires_grad_()
-    return target, gradient(layer, lambda: layer(x), target).to(torch.float32)
+    return result.z.float(), target, gradient(layer, lambda: layer(x), target).float()
 
 
 def main() -> None:
@@ -40,10 +40,11 @@ def main() -> None:
         print_contest(title, columns, "fastest_solve", passes, ["TorchDEQ"])
     steps = []
     for case in cases:
-        if known := layer_target_and_gradient(case):
-            steps.append((case, (Layer(*trained(case)), *known)))
+        if known := exact_step(case):
+            state, target, exact = known
+            steps.append((case, (Layer(*trained(case), wanted=state), target, exact)))
         else:
-            print(f"\n{' '.join(case.cells)} has no exact gradient: damped steps do not settle.")
+            print(f"\n{' '.join(case.cells)} has no exact gradient: 600 damped steps are too few.")
     print_contest("Its training step", columns, "fastest_step", steps, ["TorchDEQ"])
 
 

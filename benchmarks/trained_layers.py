@@ -54,6 +54,7 @@ def trained(case: LayerCase) -> tuple[nn.Module, Tensor]:
 
     pixels, digits = (torch.tensor(part[: case.rows]) for part in load_digits(return_X_y=True))
     x = pixels.float() / 16
+    torch.set_num_threads(1)  # Other rounding would train another layer.
     torch.manual_seed(0)
     layer = BUILDERS[case.family](case.width)
     model = nn.Sequential(layer, nn.Linear(case.width, 10))
