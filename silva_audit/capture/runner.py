@@ -17,7 +17,7 @@ from ..runtime.call import Call, copied
 from ..runtime.isolation import own_randomness
 from ..runtime.snapshot import Bindings, taking_turns
 from ..runtime.subject import Subject
-from ..runtime.variables import Place, variables_of
+from ..runtime.variables import Place, copy_of, variables_of
 from .adapter import Adapter, blaming
 from .dataflow.discovery import Discovery, Surveys, discover, without_recording
 from .dataflow.memory import rewritten_buffer
@@ -266,7 +266,7 @@ class Runner:
         set_attributes(subject.root, self.attributes)  # The next reset undoes it.
         for place, variable in variables_of(subject.root).items() if self.planted else ():
             if place in self.planted:
-                variable.assign(self.planted[place])
+                variable.assign(copy_of(self.planted[place]))
         call = subject.prepared(call, cast=not subject.is_one_solve)
         recorder = Recorder(subject, call, steering)
         with (

@@ -6,7 +6,8 @@ the weights. Either way the iteration that really runs is no fixed map.
 
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..capture.equilibrium import Equilibrium
 from ..capture.forward_pass import ForwardPass
@@ -14,7 +15,7 @@ from ..runtime.isolation import own_randomness
 from ..runtime.variables import Place
 from . import tolerances as tol
 from .blame import relative_gap
-from .probe import Probe, repeat_noise
+from .probe import Probe, ratio, repeat_noise
 
 
 def noise_around(twin: Probe, of_pass: ForwardPass) -> float:
@@ -22,8 +23,26 @@ def noise_around(twin: Probe, of_pass: ForwardPass) -> float:
     redraws = of_pass.redraws.get(twin.equilibrium.key)
     if redraws is None:
         return 0.0
-    residual = twin.residuals(twin.returned).nan_to_num(0, 0, 0).max().item()
-    return residual if residual > twin.targets.residual and redraws() else 0.0
+    residuals = twin.residuals(twin.returned).nan_to_num(0, 0, 0)
+    is_off = residuals > twin.targets.residual
+    if is_off.any():
+        is_off &= ~_is_on_the_path_of_f(twin)
+    return residuals[is_off].max().item() if is_off.any() and redraws() else 0.0
+
+
+def _is_on_the_path_of_f(twin: Probe) -> Tensor:
+    """Return whether each sample ended where some number of f's own steps lead from its start.
+
+    Then its loop has only stopped early, whatever numbers it drew.
+    """
+    z, sizes = twin.z0, twin.samples.norms(twin.returned)
+    is_met = torch.zeros_like(sizes, dtype=torch.bool)
+    for _ in range(1 + (twin.equilibrium.solver.iterations or tol.UNROLLED_ITERATIONS)):
+        is_met |= ratio(twin.samples.norms(z - twin.returned), sizes) <= tol.ON_THE_PATH
+        if is_met.all():
+            break
+        z = torch.lerp(z, twin.f(z), twin.alpha)
+    return is_met
 
 
 def memory_around(

@@ -6,10 +6,12 @@ before the model is compared. At any sign of a hazard, each point is tried by it
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from torch import Tensor
 
-from .memory import find_memory
+from . import tolerances as tol
+from .memory import find_memory, may_take_a_large_state
 from .probe import Probe
 from .randomness import find_randomness
 from .rewinding import Rewinder
@@ -49,6 +51,9 @@ def _pass_the_trials(probes: Sequence[Probe]) -> bool:
     others = [pushed_state(probe) for probe in probes]
     for probe, other in zip(_in_turn(probes), others, strict=True):
         probe.f(other)
+        if may_take_a_large_state(probe):
+            with suppress(Exception):  # f may refuse such a state.
+                probe.f(tol.LARGER_STATE * other)
     if not _is_as_solved(probes[0]):
         return False
     for probe, other in zip(_in_turn(probes), others, strict=True):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..runtime.isolation import own_randomness
 from ..runtime.snapshot import held_tensors, same_values
-from ..runtime.variables import Place, variables_of
+from ..runtime.variables import Place, copied_variables, is_same, variables_of
 from . import tolerances as tol
 from .blame import culprits, module_calls, paths_of, relative_gap
 from .lasting import never_settling
@@ -86,23 +86,33 @@ def find_memory(probe: Probe, before: Rewinder, other: Tensor, is_random: bool) 
 
 
 def find_running_extremes(probe: Probe, before: Rewinder, other: Tensor) -> list[Memory]:
-    """Return the buffers that the pass changed, and that only a much larger state changes again.
+    """Return the variables that only a much larger state changes, if that then moves f.
 
     Such a running maximum has seen all the solve's states, so those no longer move it.
     """
     root = probe.subject.root
-    suspects = probe.subject.changed_places() & _saved_places(root)
-    if not suspects:
+    if not may_take_a_large_state(probe):
         return []
-    before.restore()
     with suppress(Exception), own_randomness(probe.targets.seed):  # f may refuse such a state.
-        fresh, here = before.f(probe.z), _values(root)
         before.restore()
         before.f(tol.LARGER_STATE * other)
-        moved = sorted(suspects & _differing(here, _values(root)))
-        if moved and (size := relative_gap(fresh, before.f(probe.z))) > repeat_noise(probe.z):
-            return [Memory(path, [name], size, settles=False) for path, name in moved]
+        if before.is_untouched:
+            return []
+        later, there = before.f(probe.z), copied_variables(root)
+        before.restore()
+        size = relative_gap(before.f(probe.z), later)
+        if size > repeat_noise(probe.z):
+            here = copied_variables(root)
+            moved = [p for p in here.keys() & there.keys() if not is_same(here[p], there[p])]
+            return [Memory(path, [name], size, settles=False) for path, name in sorted(moved)]
     return []
+
+
+def may_take_a_large_state(probe: Probe) -> bool:
+    """Return whether to try f far out. An inner solve might never meet its tolerance there."""
+    solves = probe.reruns.original.equilibria if probe.reruns else ()
+    has_inner_solves = probe.equilibrium.may_hold_a_loop and any(each.nested for each in solves)
+    return not has_inner_solves or bool(probe.subject.changed_places())
 
 
 def _paths_with_hidden_memory(probe: Probe, before: Rewinder, other: Tensor) -> list[str | None]:

@@ -261,6 +261,8 @@ CREEP_EPS = 8
 LARGER_STATE = 100
 # A counter is run ahead by this many calls of f, which is a few thousand steps of training.
 DISTANT_CALLS = 1_000_000
+# A loop has only taken steps of f if it ends this near to one of those states, relatively.
+ON_THE_PATH = 1e-4
 # What a loop leaves in the model matters if it moves the next f by more than this, on a CPU.
 CARRIED_OVER = 2e-6
 # Up to this many such values are tried one by one, which takes a pass each.

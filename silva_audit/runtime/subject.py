@@ -121,7 +121,7 @@ class Subject:
             if value is None or is_number(value):
                 if value is not self.given.get(place):
                     changed.add(place)
-            elif _is_dense(value) and not self._snapshot.has_a_copy_of(value):
+            elif not self._snapshot.has_a_copy_of(value):
                 changed.add(place)
         return changed
 
@@ -181,10 +181,6 @@ class Subject:
             if isinstance(ids, Tensor) and ids.ndim == 1 and not ids.is_floating_point():
                 return ids
         return None
-
-
-def _is_dense(held: Any) -> bool:
-    return not isinstance(held, Tensor) or held.layout == torch.strided
 
 
 def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:

@@ -8,9 +8,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from .belongings import CELL, TORCHS_OWN, Belongings, cells_of, is_data, slot_value
+from .snapshot import same_values
 
 Place = tuple[str, str]
 """A variable of the model: its module's path, and its name there, such as `config.gain`."""
@@ -36,6 +38,27 @@ def variables_of(root: nn.Module) -> dict[Place, Variable]:
         for name, variable in search.within(module):
             found[path, name] = variable
     return found
+
+
+def copy_of(value: Any) -> Any:
+    """Return a variable's value in a form that later writes leave as it is."""
+    if isinstance(value, nn.Parameter):
+        return nn.Parameter(value.detach().clone(), value.requires_grad)
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def copied_variables(root: nn.Module) -> dict[Place, Any]:
+    """Return a copy of each variable's value."""
+    return {place: copy_of(value) for place, (value, _) in variables_of(root).items()}
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Return whether two values of a variable are equal."""
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return isinstance(a, Tensor) and isinstance(b, Tensor) and same_values(a, b)
+    return a is b or bool(np.array_equal(a, b))
 
 
 class _Search:
@@ -65,7 +88,7 @@ class _Search:
 
     def _is_a_variable(self, value: Any, holder: Any) -> bool:
         if isinstance(value, Tensor) and isinstance(holder, nn.Module):
-            return not nn.parameter.is_lazy(value)
+            return value.layout == torch.strided and not nn.parameter.is_lazy(value)
         return value is None or is_number(value) or id(value) in self._small
 
     def _held_by(self, holder: Any) -> Iterator[tuple[str, Any, Callable[[Any], None] | None]]:

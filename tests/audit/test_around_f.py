@@ -459,3 +459,128 @@ def test_a_norm_that_settles_during_a_loop_leaves_no_residual_in_training():
     for vector in (model.layer.weight_u, model.layer.weight_v):
         vector.copy_(normalize(torch.tensor([1.0, 3, 0, 0, 0, 0]), dim=0))
     assert not tripped(audited(model, effort="default"), "warn")
+
+
+class Scaling(Loop):
+    """Divides by the largest entry so far, which rises for a few rounds."""
+
+    def __init__(self, how, is_kept):
+        super().__init__()
+        self.how, self.is_kept, self.log = how, is_kept, {"top": 1e-3}
+
+    def step(self, z, x):
+        h = self.layer(z) + x
+        self.log["top"] = max(self.log["top"], h.detach().abs().max().item())
+        return torch.tanh(h / (self.log["top"] if self.is_kept else 3))
+
+    def forward(self, x):
+        self.layer.weight.data = torch.eye(6)
+        z = torch.zeros_like(x)
+        if self.how == "solved":
+            config = SolverConfig(alpha=1.0)
+            return fixed_point(lambda z: self.step(z, x), z, config, batch_dims=1).z
+        for _ in range(40):
+            z = self.step(z, x)
+        return mark(lambda z: self.step(z, x), 0 * z, z) if self.how == "marked" else z
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+@pytest.mark.parametrize("how", ["solved", "marked"])
+def test_a_running_maximum_may_be_a_float_in_a_dict(how, is_kept):
+    assert failures(Scaling(how, is_kept)) == ({"stateful-transition"} if is_kept else set())
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_maximum_that_a_loops_first_rounds_raise_fails_if_it_is_read(is_read):
+    class Overshooting(Loop):
+        def forward(self, x):
+            z = torch.zeros_like(x)
+            for _ in range(30):
+                h = x - 0.5 * z if z.any() else 0.5 * x - 0.5 * z
+                self.gain = max(self.gain, h.detach().abs().max().item())
+                z = torch.tanh(h / (self.gain if is_read else 2))
+            return z
+
+    verdict = audited(Overshooting()).verdict
+    assert verdict == ("fail" if is_read else "pass")
+
+
+@pytest.mark.parametrize("build", [np.zeros, torch.zeros])
+def test_a_schedule_of_passes_may_share_an_array_with_a_count_of_rounds(build):
+    class Scheduled(Loop):
+        def forward(self, x):
+            self.log[0] += 1
+            gain, z = 0.5 + 0.01 * float(self.log[0]), torch.zeros_like(x)
+            for _ in range(18):
+                z = torch.tanh(gain * self.layer(z) + x)
+                self.log[1] += 1
+            return z
+
+    model = Scheduled()
+    model.log = build(2)
+    assert failures(model) == set()
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_mask_for_each_round_fails_though_all_are_drawn_beforehand(is_held):
+    class Prepared(Loop):
+        def forward(self, x):
+            z, masks = torch.zeros_like(x), dropout(torch.ones(18, *x.shape), 0.2, self.training)
+            for k in range(5 if self.training else 18):
+                # The extra term keeps the loop off the path of the marked f.
+                z = self.step(z * masks[0 if is_held else k], x + 0.3**k)
+            return mark(lambda z: self.step(z * masks[0], x), torch.zeros_like(x), z)
+
+    assert failures(Prepared()) == (set() if is_held else {"random-transition"})
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_each_solve_of_an_rnn_may_have_a_mask_of_its_own(is_held):
+    class Recurrent(Loop):
+        def forward(self, x):
+            z = torch.zeros_like(x)
+            for part in torch.stack([x, -x, 2 * x, x.flip(1)]):
+                u, z0, mask = part + 0.1 * z, z, dropout(torch.ones_like(x), 0.2, self.training)
+                for k in range(4 if self.training else 18):
+                    z = self.step(z * mask, u + 0.3**k)
+                    mask = mask if is_held else dropout(torch.ones_like(x), 0.2, self.training)
+                mark(lambda z, u=u, mask=mask: self.step(z * mask, u), z0, z)
+            return z
+
+    assert failures(Recurrent()) == (set() if is_held else {"random-transition"})
+
+
+def test_a_coin_may_stop_each_row_of_a_marked_loop():
+    class Exiting(Loop):
+        def forward(self, x):
+            z, is_alive = torch.zeros_like(x), torch.ones(len(x), 1, dtype=torch.bool)
+            for _ in range(5 if self.training else 18):
+                z = torch.where(is_alive, self.step(z, x), z)
+                if self.training:
+                    is_alive = is_alive & (torch.rand(len(x), 1) > 0.3)
+            return mark(lambda z: self.step(z, x), torch.zeros_like(x), z)
+
+    assert failures(Exiting()) == set()
+
+
+@pytest.mark.parametrize(
+    "summed, fed_back, fails",
+    [
+        (lambda model, total, z: 0.5 * total + z, 0, False),
+        (lambda model, total, z: total * z.sigmoid() / 2 + z, 0, False),
+        (lambda model, total, z: 0.5 * total + z, 0.1, True),
+        (lambda model, total, z: 0.5 * model.layer(total) + z, 0, True),
+    ],
+)
+def test_a_weighted_sum_of_readouts_may_have_dropout_but_a_second_state_may_not(
+    summed, fed_back, fails
+):
+    class Supervised(Loop):
+        def forward(self, x):
+            z, total = torch.zeros_like(x), torch.zeros_like(x)
+            for _ in range(24):
+                z = self.step(z, x + fed_back * total if fed_back else x)
+                total = summed(self, total, dropout(z, 0.2, self.training))
+            return z, total
+
+    assert failures(Supervised()) == ({"random-transition"} if fails else set())

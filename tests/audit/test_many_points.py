@@ -228,3 +228,16 @@ def test_a_memory_outside_the_model_is_seen_in_a_long_chain():
 
     model[2].body.register_forward_hook(with_the_last_mean)
     assert [bool(point) for point in hazards_of(model, x)] == [k == 2 for k in range(LONG)]
+
+
+@pytest.mark.parametrize("points", [1, LONG])
+def test_a_running_maximum_that_these_inputs_do_not_raise_is_seen(points):
+    class Scaling(nn.Module):
+        def forward(self, z):
+            self.top = max(self.top, z.detach().abs().max().item())
+            return z / self.top
+
+    model, x = chain(*[None] * points)
+    model[0].body = Scaling()
+    model[0].body.top = 20.0
+    assert hazards_of(model, x) == [[("stateful", "0.body", ["top"])], *[[]] * (points - 1)]

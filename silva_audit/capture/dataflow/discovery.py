@@ -193,7 +193,7 @@ class _Outcome:
             redraws={
                 key: partial(redraws, self._trials.staging, survey.log, loop)
                 for key, loop in self._loops.items()
-                if done.recorder.drew_outside_torch or has_random_operator(survey.log, loop)
+                if done.recorder.drew_outside_torch or has_random_operator(survey.log, 0, loop.end)
             },
             tosses_a_coin=done.recorder.drew_outside_torch or tosses_a_coin(done.log),
         )
@@ -208,7 +208,9 @@ class _Outcome:
             if marked in self._equilibria:
                 informed = _informed(marked, seen) if isinstance(seen, Captured) else marked
                 self._equilibria[self._equilibria.index(marked)] = informed
-                self._loops[marked.key] = loop
+                # A loop with marks inside it, as an RNN's, may draw and update between its solves.
+                if not any(loop.start < moment < loop.end for moment in self._survey.log.marks):
+                    self._loops[marked.key] = loop
             return entry(outcome="point", reason="a mark stands for it", point=marked.name)
         if never_settles:
             return entry(outcome="undecided", reason=NEVER_SETTLES)

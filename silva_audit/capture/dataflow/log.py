@@ -6,6 +6,8 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import torch
+
 from .calls import CallTree
 from .geometry import Geometry
 
@@ -85,6 +87,13 @@ class Numbering(Generic[Item]):
 
     def __iter__(self) -> Iterator[Item]:
         return iter(self._items)
+
+
+def draws(form: Form) -> bool:
+    """Return whether an operator draws numbers, perhaps from a generator of its own."""
+    # Fused attention has the tag for the sake of its dropout, which the global generator shows.
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(form.func, "tags", ())
+    return is_tagged and "attention" not in form.name
 
 
 class Log:

@@ -54,7 +54,7 @@ def why_no_solve(
     `owner` is the call that loops. `used_outside` says whether the outputs read a round's results
     otherwise than through later rounds.
     """
-    outside = [_reads_from_before(log, ops, rounds[0][0]) for ops in rounds]
+    outside = [reads_from_before(log, ops, rounds[0][0]) for ops in rounds]
     if step is None:
         if _reads_a_sequence(log, rounds):
             return READS_A_SEQUENCE
@@ -94,7 +94,7 @@ def makers_of_the_state(log: Log, rounds: Rounds, step: Step | None) -> set[int]
     return {op for ops in rounds for op in ops if log.keys[op] in keys}
 
 
-def _reads_from_before(log: Log, ops: Sequence[int], loop_start: int) -> set[Read]:
+def reads_from_before(log: Log, ops: Sequence[int], loop_start: int) -> set[Read]:
     """Return what a round reads from before its loop. Slices that are all alike count as one."""
     reads = (read for op in ops for read in log.reads(op) if read.value != NO_VALUE)
     return {
@@ -122,7 +122,7 @@ def _reads_a_sequence(log: Log, rounds: Rounds) -> bool:
     for k, ops in enumerate(rounds):
         earlier_keys, moves_on = set(seen), False
         for op in ops:
-            reads = _reads_from_before(log, [op], rounds[0][0])
+            reads = reads_from_before(log, [op], rounds[0][0])
             new = {read for read in reads if log.from_inputs[read.value]} - seen[log.keys[op]]
             seen[log.keys[op]] |= new
             moves_on |= bool(new) and (k == 1 or log.keys[op] in earlier_keys)
@@ -234,7 +234,7 @@ def _normalises(log: Log, ops: Sequence[int]) -> bool:
 
 def _only_applies_a_jacobian(log: Log, ops: Sequence[int], loop_start: int) -> bool:
     """Return whether a round normalises, and reads the model only through an earlier graph."""
-    readers = [op for op in ops if _reads_from_before(log, [op], loop_start)]
+    readers = [op for op in ops if reads_from_before(log, [op], loop_start)]
     only_backward = bool(readers) and all(log.form(op).in_backward for op in readers)
     return only_backward and _normalises(log, ops)
 

@@ -99,7 +99,7 @@ class LoopTap:
     def draws_random_numbers(self) -> bool:
         """Return whether a generator was used while the loop ran, once the pass has ended."""
         has_moved = self._generators[:1] != self._generators[-1:]
-        return has_moved or has_random_operator(self._log, self.loop)
+        return has_moved or has_random_operator(self._log, self.loop.start, self.loop.end)
 
     @cached_property
     def _values_of_the_step(self) -> set[int]:

@@ -3,7 +3,7 @@
 A loop of three or more rounds that each apply the same step is a solve. Its state is every
 floating-point tensor that one round hands to later ones, velocities and earlier iterates included.
 A logged cost, a running sum, a counter, a stop test and a prefill cache are no part of the state.
-Harder cases are read as follows:
+Nor is a weighted sum of readouts with dropout. Harder cases are read as follows:
 
 - If no tensor of a damped round is f(z), as in `(z + a + b) / 2`, the whole step is f.
 - A module or function whose result, damped or not, is its next argument is taken as f, and names

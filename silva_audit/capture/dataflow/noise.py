@@ -11,28 +11,33 @@ from silva_networks.packing import as_real, is_inexact
 from ..recorder import Recorder
 from . import tolerances as tol
 from .compare import repeats
-from .log import Form, Log
-from .look_alikes import makers_of_the_state
+from .log import Log, draws
+from .look_alikes import makers_of_the_state, reads_from_before
 from .loops import Loop
 from .passes import Staging, recorded_pass
 from .recording import Event, Recording
 
 
-def _draws(form: Form) -> bool:
-    """Return whether an operator draws numbers, perhaps from a generator of its own."""
-    # Fused attention has the tag for the sake of its dropout, which the global generator shows.
-    is_tagged = torch.Tag.nondeterministic_seeded in getattr(form.func, "tags", ())
-    return is_tagged and "attention" not in form.name
+def has_random_operator(log: Log, start: int, end: int) -> bool:
+    """Return whether any of the operations from `start` to `end` draws numbers."""
+    return any(draws(log.all_forms[form]) for form in set(log.forms[start : end + 1]))
 
 
-def has_random_operator(log: Log, loop: Loop) -> bool:
-    """Return whether any operator draws numbers while a loop runs."""
-    return any(_draws(log.all_forms[form]) for form in set(log.forms[loop.start : loop.end + 1]))
+def _reads_new_noise(log: Log, loop: Loop) -> bool:
+    """Return whether a loop's last round has its own part of what was drawn before the loop."""
+    earlier, last = (reads_from_before(log, ops, loop.start) for ops in loop.rounds[-2:])
+    ancestors = {log.writers[read.value] for read in last - earlier}
+    for op in range(loop.start - 1, -1, -1):
+        if op in ancestors:
+            if draws(log.form(op)):
+                return True
+            ancestors.update(log.sources(op))
+    return False
 
 
 def tosses_a_coin(log: Log) -> bool:
     """Return whether a pass draws a single number, as one does that chooses what to run."""
-    drawing = {number for number, form in enumerate(log.all_forms) if _draws(form)}
+    drawing = {number for number, form in enumerate(log.all_forms) if draws(form)}
     ops = (op for op, form in enumerate(log.forms) if form in drawing) if drawing else ()
     values = (log.first_value[op] for op in ops)
     return any(value < len(log.writers) and log.geometry(value).elements == 1 for value in values)
@@ -46,11 +51,13 @@ def is_noisy(staging: Staging, log: Log, loop: Loop) -> bool:
 
 
 def redraws(staging: Staging, log: Log, loop: Loop) -> bool:
-    """Return whether a loop's states depend on numbers that it draws from halfway on.
+    """Return whether a loop's states depend on new random numbers from halfway on.
 
     They do not under a mask that is held. Nor do they if a coin only ends the loop, or skips a
     whole step, since the same states then come in the same order.
     """
+    if _reads_new_noise(log, loop):
+        return True
     halfway = loop.rounds[(len(loop.rounds) - 1) // 2][0]
     first, second = (_Reseeding(log, loop, halfway, seed).course(staging) for seed in (1, 2))
     return not all(map(repeats, first, second))

@@ -1,7 +1,7 @@
 """What the rounds of a hand-written loop go on changing in the model.
 
 Neither a replay nor a marked f need hold those writes. So if a pass has changed the model at all,
-it is made once more, and the changed attributes are read at three moments of each loop.
+it is made once more, and the changed attributes are read at four moments of each loop.
 """
 
 from collections import defaultdict
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from silva_networks.packing import as_real
 
-from ...runtime.variables import Place, variables_of
+from ...runtime.variables import Place, copy_of, is_number, variables_of
 from ..equilibrium import Key
 from ..recorder import Recorder
 from . import tolerances as tol
@@ -37,15 +37,21 @@ class Rewrites:
         self._heard: dict[int, Values] = defaultdict(dict)
 
     def of(self, key: Key) -> Values:
-        """Return the last value of each place that a solve's loop keeps moving one way."""
+        """Return a later value of each place that a solve's loop moves one way.
+
+        That is its last, if it keeps moving. A number that has come to rest, as a running maximum
+        does, is taken as far again as it went after the first round.
+        """
         if not self._changed or key not in self._moments:
             return {}
-        readings = [self._readings[op] for op in self._moments[key]]
-        return {
-            place: value
-            for place, value in readings[-1].items()
-            if _keeps_moving([each.get(place) for each in readings])
-        }
+        first, *readings = (self._readings[op] for op in self._moments[key])
+        later = {}
+        for place, last in readings[-1].items():
+            if _keeps_moving([each.get(place) for each in readings]):
+                later[place] = _moved_entries(self._start.get(place), readings[0][place], last)
+            elif is_number(last) and is_number(first.get(place)) and last != first[place]:
+                later[place] = last + (last - first[place])
+        return later
 
     @cached_property
     def _readings(self) -> dict[int, Values]:
@@ -54,26 +60,37 @@ class Rewrites:
 
     def _tap(self, recorder: Recorder, recording: Recording) -> AbstractContextManager[None]:
         self._root, recording.listener = recorder.subject.root, self
+        self._start = self._read()
         return nullcontext()
 
     def hear(self, event: Event) -> None:
         """Take the last operation of a round, as it runs."""
+        self._heard[event.op] = self._read()
+
+    def _read(self) -> Values:
         variables = variables_of(self._root)
-        for place in self._changed & variables.keys():
-            value = variables[place].value
-            if isinstance(value, nn.Parameter):
-                value = nn.Parameter(value.detach().clone(), value.requires_grad)
-            elif isinstance(value, Tensor):
-                value = value.detach().clone()
-            elif isinstance(value, np.ndarray):
-                value = value.copy()
-            self._heard[event.op][place] = value
+        return {
+            place: copy_of(variables[place].value) for place in self._changed & variables.keys()
+        }
+
+
+def _moved_entries(start: Any, early: Any, last: Any) -> Any:
+    """Return `last`, but with `start`'s values in the entries that have stood still since `early`.
+
+    Those are the pass's own business, such as a schedule that shares an array with a count.
+    """
+    shapes = {getattr(each, "shape", None) for each in (start, early, last)}
+    if len(shapes) > 1 or isinstance(last, nn.Parameter) or type(start) is not type(last):
+        return last
+    if isinstance(last, Tensor):
+        return torch.where(last == early, start, last)
+    return np.where(last == early, start, last) if isinstance(last, np.ndarray) else last
 
 
 def _moments_of(loop: Loop) -> list[int]:
-    """Return the last operations of the rounds that end each third of a loop."""
+    """Return the last operations of a loop's first round, and of those that end each third."""
     last = len(loop.rounds) - 1
-    return sorted({loop.rounds[last * third // 3][-1] for third in (1, 2, 3)})
+    return [loop.rounds[0][-1], *sorted({loop.rounds[last * k // 3][-1] for k in (1, 2, 3)})]
 
 
 def _keeps_moving(values: list[Any]) -> bool:

@@ -4,10 +4,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .geometry import Geometry
-from .log import NO_VALUE, Log
+from .log import NO_VALUE, Log, draws
 from .loops import Loop
 from .operators import operator_of
 from .step import Link, Port, Source, Step, value_in
+
+_WEIGHTING = frozenset(["add", "sub", "mul", "div", "lerp", "addcmul", "clone"])
+"""The operators of a weighted sum."""
 
 
 class Carried(NamedTuple):
@@ -28,8 +31,8 @@ class Carriage:
     memory: list[Source]
     """The model's own buffers that the step updates on the side, as running statistics are."""
 
-    # The rest are counters, masks and schedules. A replay holds them still, and if that changes its
-    # results, the loop's step is not fixed.
+    # The rest are counters, masks, schedules and noisy readouts. A replay holds them still, and if
+    # that changes its results, the loop's step is not fixed.
 
 
 def carriage_of(log: Log, loop: Loop, step: Step) -> Carriage:
@@ -53,9 +56,33 @@ def carriage_of(log: Log, loop: Loop, step: Step) -> Carriage:
         return was_held and carried[source].geometry.elements < largest
 
     memory = [source for source in carried if is_memory(source)]
-    others = [source for source in inexact if source not in memory]
+    readouts = _noisy_readouts(log, last, step)
+    others = [source for source in inexact if source not in memory and source not in readouts]
     driven = [source for source in others if log.from_inputs[value_in(log, last, source)]]
     return Carriage(carried, driven or others, memory)
+
+
+def _noisy_readouts(log: Log, ops: list[int], step: Step) -> set[Source]:
+    """Return the weighted sums of a random head, such as a discounted loss, beside a real state.
+
+    No layer is applied to them, and nothing but other such sums depends on them.
+    """
+    inputs: list[set[Source]] = []  # For each position, the carried values that it depends on.
+    is_noisy: list[bool] = []
+    transformed: set[Source] = set()
+    for op, wiring in zip(ops, step.wiring, strict=True):
+        links = [link for link in wiring if isinstance(link, Link)]
+        own = [link.source.position for link in links if link.lag == 0]
+        inputs.append({link.source for link in links if link.lag}.union(*(inputs[k] for k in own)))
+        is_noisy.append(draws(log.form(op)) or any(is_noisy[k] for k in own))
+        if log.form(op).name not in _WEIGHTING:
+            transformed |= inputs[-1]
+    state = set(transformed)
+    while feeding := set().union(*(inputs[source.position] for source in state)) - state:
+        state |= feeding
+    if not state:
+        return set()
+    return {source for source in step.lags if source not in state and is_noisy[source.position]}
 
 
 def _part_that_is_read(
