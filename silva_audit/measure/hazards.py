@@ -21,7 +21,7 @@ from ..report.record import UNION, Merge, largest
 from . import tolerances as tol
 from .around_f import memory_around, noise_around
 from .lineup import are_all_safe, pushed_state
-from .measurement import Measurement, PointFields, Records
+from .measurement import Measurement, PointFields, Records, Unmeasurable
 from .memory import Memory, find_memory, find_running_extremes
 from .probe import Probe, Result
 from .randomness import find_randomness
@@ -70,10 +70,8 @@ def measure_train_hazards(probe: Probe, records: Records) -> TrainHazards:
     in_training = _train_trials(twin)
     in_training += _around_f(probe, twin, reruns.in_train_mode, "train", in_training)
     hazards = joined_hazards(hazards, in_training)
-    for other in reruns.with_other_tosses if not _fails(hazards) else ():
-        if solve := other.counterpart(probe.equilibrium, reruns.original):
-            solve.bindings.restore()
-            hazards = joined_hazards(hazards, _train_trials(probe.of(solve)))
+    if not _fails(hazards):
+        hazards = joined_hazards(hazards, _with_other_tosses(probe))
     for further in only_in_training(probe):
         origins.append(further.equilibrium.origin)
         found = [each.model_copy(update={"solve": origins[-1]}) for each in _train_trials(further)]
@@ -90,16 +88,43 @@ def _fails(hazards: list[Hazard]) -> bool:
     return any(each.kind != "settling" for each in hazards)
 
 
+def _with_other_tosses(probe: Probe) -> list[Hazard]:
+    """Return the hazards of a solve in training, where the model's coins fall otherwise."""
+    reruns, place = probe.require_reruns(), probe.equilibrium.place
+    hazards: list[Hazard] = []
+    for other in reruns.with_other_tosses:
+        if solve := other.counterpart(probe.equilibrium, reruns.original):
+            solve.bindings.restore()
+            twin = probe.of(solve)
+            hazards = joined_hazards(hazards, _train_trials(twin))
+            if _fails(hazards):
+                return hazards
+            if noise := _noise_around(probe, twin, other):
+                return hazards + noise
+    loops = (loop for other in reruns.with_other_tosses for loop in other.loops)
+    if any(loop.place == place and loop.has_a_changing_step for loop in loops):
+        raise Unmeasurable(
+            "in train mode a coin changes this loop's step from round to round; "
+            "name its transition with silva_audit.mark(f, z0, z)"
+        )
+    return hazards
+
+
+def _noise_around(probe: Probe, twin: Probe, of_pass: ForwardPass) -> list[Hazard]:
+    """Return the hazard of a loop's own draws in training, if they keep it from its fixed point."""
+    if residual := noise_around(twin, of_pass):
+        return [_hazard(probe, None, "train", kind="random", size=residual, outside_f=True)]
+    return []
+
+
 def _around_f(
     probe: Probe, twin: Probe, of_pass: ForwardPass, mode: Mode, known: list[Hazard]
 ) -> list[Hazard]:
     """Return the hazards of the loop that ran `twin` in a pass, beyond those `known` of its f."""
     if _fails(known):
         return []
-    hazards = []
     # In eval mode such noise leaves a residual, which is judged itself.
-    if mode == "train" and (residual := noise_around(twin, of_pass)):
-        hazards.append(_hazard(probe, None, mode, kind="random", size=residual, outside_f=True))
+    hazards = _noise_around(probe, twin, of_pass) if mode == "train" else []
     settling = {each.where or "" for each in known}
     places = memory_around(probe, twin.equilibrium, of_pass, settling)
     for path in dict.fromkeys(path for path, _ in places):

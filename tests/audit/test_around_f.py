@@ -584,3 +584,22 @@ def test_a_weighted_sum_of_readouts_may_have_dropout_but_a_second_state_may_not(
             return z, total
 
     assert failures(Supervised()) == ({"random-transition"} if fails else set())
+
+
+@pytest.mark.parametrize("is_marked, verdict", [(False, "inconclusive"), (True, "fail")])
+@pytest.mark.parametrize("rounds", [5, 18])
+def test_a_coin_that_drops_a_branch_in_some_rounds_passes_under_no_seed(rounds, is_marked, verdict):
+    class Dropping(Loop):
+        def forward(self, x):
+            z = torch.zeros_like(x)
+            for _ in range(rounds if self.training else 18):
+                h = 0.5 * self.layer(z) + x
+                if not self.training or random.random() > 0.2:
+                    h = h + 0.1 * z
+                z = torch.tanh(h)
+            if is_marked:
+                mark(lambda z: torch.tanh(0.5 * self.layer(z) + x + 0.1 * z), 0 * z, z)
+            return z
+
+    for seed in range(4):
+        assert audited(Dropping(), seed=seed).verdict in (verdict, "fail")
