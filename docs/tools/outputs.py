@@ -1,6 +1,8 @@
 """Run the README and the tutorial, and put their real output and reports into them.
 
-python -m docs.tools.outputs
+OMP_NUM_THREADS=1 python -m docs.tools.outputs
+
+The tutorial describes the model that one thread trains. Other rounding trains another.
 """
 
 import contextlib
