@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from silva_networks.solvers.updates.picard import damped_step
+
 from ..capture.equilibrium import Equilibrium
 from ..capture.forward_pass import ForwardPass
 from ..runtime.isolation import own_randomness
@@ -41,7 +43,7 @@ def _is_on_the_path_of_f(twin: Probe) -> Tensor:
         is_met |= ratio(twin.samples.norms(z - twin.returned), sizes) <= tol.ON_THE_PATH
         if is_met.all():
             break
-        z = torch.lerp(z, twin.f(z), twin.alpha)
+        z = damped_step(z, twin.f(z), twin.alpha)
     return is_met
 
 

@@ -46,7 +46,7 @@ def measure_gradient(probe: Probe, records: Records) -> Gradient:
     train_pass = reruns.with_autograd[0].checked()
     for name in ("hazards", "train_hazards"):
         hazards = records[name].hazards if name in records else []
-        if any(each.kind != "settling" and each.solve is None for each in hazards):
+        if any(each.is_a_fault and each.solve is None for each in hazards):
             raise Unmeasurable("f is not a function of the state alone")
     if not trusts_autodiff(records):
         raise Unmeasurable("autodiff gives no exact gradient to compare with")

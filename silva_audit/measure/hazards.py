@@ -85,7 +85,7 @@ def measure_train_hazards(probe: Probe, records: Records) -> TrainHazards:
 
 
 def _fails(hazards: list[Hazard]) -> bool:
-    return any(each.kind != "settling" for each in hazards)
+    return any(each.is_a_fault for each in hazards)
 
 
 def _with_other_tosses(probe: Probe) -> list[Hazard]:

@@ -11,6 +11,8 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
+from silva_networks.packing import as_real
+
 from ..runtime.isolation import own_randomness
 from ..runtime.snapshot import held_tensors
 from ..runtime.variables import Place
@@ -87,8 +89,7 @@ def _is_comparable(history: list[Tensor]) -> bool:
 
 def _as_vector(tensor: Tensor) -> Tensor:
     """Return a tensor's entries in float64, in which the squares of tiny ones do not vanish."""
-    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    return real.flatten().double()
+    return as_real(tensor).flatten().double()
 
 
 class _Course:

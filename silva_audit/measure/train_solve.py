@@ -14,7 +14,7 @@ from .probe import Probe
 def measure_train_solve(probe: Probe, records: Records) -> TrainSolve:
     """Return each sample's relative residual at the state that a pass in train mode returns."""
     hazards = [each for each in records["train_hazards"].hazards if each.solve is None]
-    if any(hazard.kind != "settling" for hazard in hazards):
+    if any(hazard.is_a_fault for hazard in hazards):
         raise Unmeasurable(NOT_A_FUNCTION_IN_TRAINING)
     is_the_same = probe.require_reruns().original.solvers_ignore_mode and is_safe_in_any_mode(probe)
     twin = probe if is_the_same else in_train_mode(probe)

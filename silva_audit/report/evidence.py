@@ -55,6 +55,11 @@ class Hazard(Record):
     solve: str | None = None
     outside_f: bool = False
 
+    @property
+    def is_a_fault(self) -> bool:
+        """Whether it fails a model. A buffer that settles does not."""
+        return self.kind != "settling"
+
 
 class JacobianCheck(Record):
     """Autodiff against central differences. `mismatch` is relative, and zero within their noise."""

@@ -7,7 +7,6 @@ a data set, which may be huge, have a life of their own, or be in use by another
 import argparse
 import dataclasses
 import functools
-import random
 import sys
 import sysconfig
 import threading
@@ -21,6 +20,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from .own_generators import is_a_generator
+
 CONTAINERS = (dict, list, set, deque)
 # A longer sequence holds data, not layers, and would be slow to search at every solve.
 LONGEST_SEARCHED = 64
@@ -31,7 +32,6 @@ _MOST_OBJECTS = 256
 # A larger tensor inside a container is data, and would be slow to compare at every solve.
 _LARGEST_TENSOR = 2**16
 
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 TORCHS_OWN = frozenset(vars(nn.Module()))
 _OUR_PACKAGES = ("silva_audit", "silva_networks")
 _EMPTY_BASES = ("object", "ABC", "Generic", "Protocol")
@@ -94,9 +94,8 @@ class Belongings:
             if _is_small_and_dense(value):
                 self.tensors.append(value)
             return ()
-        if isinstance(value, _GENERATORS):
-            if not isinstance(value, random.SystemRandom):
-                self.generators.append(value)
+        if is_a_generator(type(value)):
+            self.generators.append(value)
             return ()
         if isinstance(value, types.FunctionType):
             # What a closure refers to may be the user's own log, so it is not entered.
@@ -178,7 +177,7 @@ def _is_searched(kind: type) -> bool:
     """Return whether objects of a class are searched: containers, settings and the user's own."""
     if kind in (Tensor, nn.Parameter) or issubclass(kind, (nn.Module, tuple, *CONTAINERS)):
         return True
-    if kind in (np.ndarray, types.FunctionType) or issubclass(kind, _GENERATORS):
+    if kind in (np.ndarray, types.FunctionType) or is_a_generator(kind):
         return True
     package = str(kind.__module__).partition(".")[0]
     if package in _OUR_PACKAGES or issubclass(kind, Dataset):

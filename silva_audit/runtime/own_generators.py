@@ -12,6 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+def is_a_generator(kind: type) -> bool:
+    """Return whether objects of a class are random generators with a state to put back."""
+    return issubclass(kind, _GENERATORS) and not issubclass(kind, random.SystemRandom)
+
 
 @contextmanager
 def restoring(generators: Sequence[Any], seed: int | None = None) -> Iterator[None]:

@@ -26,13 +26,8 @@ def has_random_operator(log: Log, start: int, end: int) -> bool:
 def _reads_new_noise(log: Log, loop: Loop) -> bool:
     """Return whether a loop's last round has its own part of what was drawn before the loop."""
     earlier, last = (reads_from_before(log, ops, loop.start) for ops in loop.rounds[-2:])
-    ancestors = {log.writers[read.value] for read in last - earlier}
-    for op in range(loop.start - 1, -1, -1):
-        if op in ancestors:
-            if draws(log.form(op)):
-                return True
-            ancestors.update(log.sources(op))
-    return False
+    needed = log.needed_for(read.value for read in last - earlier)
+    return any(needed[op] and draws(log.form(op)) for op in range(loop.start))
 
 
 def tosses_a_coin(log: Log) -> bool:

@@ -95,7 +95,7 @@ def advise(
     recommendations = {}
     for done, point in enumerate(needy):
         progress("Trying other solver settings", done, len(needy))
-        if any(hazard.kind != "settling" and "eval" in hazard.modes for hazard in point.hazards):
+        if any(hazard.is_a_fault and "eval" in hazard.modes for hazard in point.hazards):
             why = "No solver setting helps until f is a function of the state alone."
             recommendations[point.name] = Recommendation(refusal=why)
             continue

@@ -142,7 +142,7 @@ def _obstacle(before: Report) -> str | None:
     for point in before.points:
         if point.breakdown and point.breakdown.given:
             return f"There is NaN or Inf in {point.breakdown.given}. Take it out, and repair again."
-        if any(hazard.kind != "settling" and "eval" in hazard.modes for hazard in point.hazards):
+        if any(hazard.is_a_fault and "eval" in hazard.modes for hazard in point.hazards):
             return (
                 f"The f of {point.name} is not a function of the state alone, even in eval mode. "
                 "No setting or weight cures that: edit the code as the audit's remedy says, and "

@@ -1,12 +1,9 @@
 """Running a model's code in the middle of someone's training, which must not notice."""
 
-import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
@@ -15,9 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from ...capture.recorder import unheard
 from ...errors import AuditError
 from ...runtime.isolation import TURN, leaving_no_trace
+from ...runtime.own_generators import is_a_generator, restoring
 from ...runtime.references import reachable
-
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def is_real_forward_pass() -> bool:
@@ -55,7 +51,7 @@ class Caution:
         holders = [*self._model.modules(), *(value for _, value in reachable(function))]
         held = [value for each in holders for value in _attributes(each)]
         values = [*holders, *held]
-        kinds = {kind for kind in set(map(type, values)) if issubclass(kind, _GENERATORS)}
+        kinds = {kind for kind in set(map(type, values)) if is_a_generator(kind)}
         self._generators |= {id(each): each for each in values if type(each) in kinds}
         self._is_sharded = _is_sharded(self._model)
 
@@ -78,8 +74,7 @@ class Caution:
             # A weight that autocast cached here would have no gradient when the model uses it.
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)
-            for generator in self._generators.values():
-                stack.callback(_rewinder(generator))
+            stack.enter_context(restoring(list(self._generators.values())))
             stack.enter_context(leaving_no_trace(self._model))
             if torch.distributed.is_available() and torch.distributed.is_initialized():
                 stack.enter_context(_Alone())  # type: ignore[no-untyped-call]
@@ -104,17 +99,6 @@ def _outside_checkpoints() -> AbstractContextManager[object]:
             return nullcontext()  # Ours would keep f from using torch.func.
     except RuntimeError:
         return saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-
-
-def _rewinder(generator: Any) -> Callable[[], object]:
-    """Return a function that puts a random generator back to where it is now."""
-    if isinstance(generator, np.random.Generator):
-        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
-    if isinstance(generator, random.SystemRandom):
-        return lambda: None
-    if isinstance(generator, random.Random):
-        return partial(generator.setstate, generator.getstate())
-    return partial(generator.set_state, generator.get_state())
 
 
 def _attributes(holder: object) -> Iterable[object]:
