@@ -603,3 +603,18 @@ def test_a_coin_that_drops_a_branch_in_some_rounds_passes_under_no_seed(rounds, 
 
     for seed in range(4):
         assert audited(Dropping(), seed=seed).verdict in (verdict, "fail")
+
+
+@pytest.mark.parametrize("is_random", [False, True])
+def test_a_row_for_each_round_from_numpy_fails_only_if_it_was_drawn(is_random):
+    class Prepared(Loop):
+        def forward(self, x):
+            gains, z = np.ones((18, 6), "float32"), torch.zeros_like(x)
+            if self.training:
+                noise = np.random.rand(18, 6)
+                gains -= noise if is_random else np.linspace(0.5, 0, 18)[:, None]
+            for gain in torch.from_numpy(gains)[: 5 if self.training else 18]:
+                z = self.step(gain * z, x)
+            return mark(lambda z: self.step(z, x), torch.zeros_like(x), z)
+
+    assert failures(Prepared()) == ({"random-transition"} if is_random else set())

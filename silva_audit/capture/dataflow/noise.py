@@ -11,9 +11,10 @@ from silva_networks.packing import as_real, is_inexact
 from ..recorder import Recorder
 from . import tolerances as tol
 from .compare import repeats
-from .log import Log, draws
+from .log import Form, Log, draws
 from .look_alikes import makers_of_the_state, reads_from_before
 from .loops import Loop
+from .operators import LIFT
 from .passes import Staging, recorded_pass
 from .recording import Event, Recording
 
@@ -23,11 +24,23 @@ def has_random_operator(log: Log, start: int, end: int) -> bool:
     return any(draws(log.all_forms[form]) for form in set(log.forms[start : end + 1]))
 
 
-def _reads_new_noise(log: Log, loop: Loop) -> bool:
+def _reads_new_noise(staging: Staging, log: Log, loop: Loop) -> bool:
     """Return whether a loop's last round has its own part of what was drawn before the loop."""
     earlier, last = (reads_from_before(log, ops, loop.start) for ops in loop.rounds[-2:])
     needed = log.needed_for(read.value for read in last - earlier)
-    return any(needed[op] and draws(log.form(op)) for op in range(loop.start))
+    forms = {log.form(op) for op in range(loop.start) if needed[op]}
+    if any(map(draws, forms)):
+        return True
+    # What comes from NumPy or Python is noise if another seed gives it another checksum.
+    lifted = {form for form in forms if form.name == LIFT}
+    seeds = (1, 2) if lifted else ()
+    return any(not lifted <= _forms_under(staging, seed) for seed in seeds)
+
+
+def _forms_under(staging: Staging, seed: int) -> set[Form]:
+    """Return the forms of the operations in a pass with another seed."""
+    done = recorded_pass(staging, lambda recorder, _: recorder.subject.seeded(seed))
+    return set(done.log.all_forms)
 
 
 def tosses_a_coin(log: Log) -> bool:
@@ -51,7 +64,7 @@ def redraws(staging: Staging, log: Log, loop: Loop) -> bool:
     They do not under a mask that is held. Nor do they if a coin only ends the loop, or skips a
     whole step, since the same states then come in the same order.
     """
-    if _reads_new_noise(log, loop):
+    if _reads_new_noise(staging, log, loop):
         return True
     halfway = loop.rounds[(len(loop.rounds) - 1) // 2][0]
     first, second = (_Reseeding(log, loop, halfway, seed).course(staging) for seed in (1, 2))
